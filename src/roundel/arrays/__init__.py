@@ -1,0 +1,1 @@
+"""Formats applied to arrays: blocking, scales, quantizing and packed storage."""

@@ -1,0 +1,1 @@
+"""Products whose operands are quantized, forward and backward."""

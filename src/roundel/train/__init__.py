@@ -1,0 +1,1 @@
+"""The demonstration model, its data and its training loop."""

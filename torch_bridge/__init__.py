@@ -1,0 +1,1 @@
+"""PyTorch weights, modules and optimizers in JAX, and checks that they agree."""

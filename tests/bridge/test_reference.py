@@ -1,0 +1,61 @@
+"""The torch references against outputs recorded from the original systems."""
+
+import functools
+
+import numpy as np
+import pytest
+import torch
+
+from tests import golden
+from torch_bridge import reference
+
+
+def tensor(values):
+    return torch.from_numpy(golden.array(values))
+
+
+@pytest.mark.parametrize("case", golden.cases("hbfp", "quantize/"))
+def test_hbfp_equals_the_emulator(case):
+    got = reference.hbfp(tensor(case["inputs"]["x"]), **case["settings"])
+    assert torch.equal(got, tensor(case["expected"]["y"]))
+
+
+def test_stochastic_hbfp_is_unbiased_and_picks_a_neighbour():
+    torch.manual_seed(0)
+    got = reference.hbfp(torch.full((128, 128), 0.65), 3, rounding=reference.stochastic)
+    assert got.unique().tolist() == [0.625, 0.75]
+    assert got.mean().item() == pytest.approx(0.65, abs=2e-3)
+
+
+@pytest.mark.parametrize("case", golden.cases("hbfp", "layer/"))
+def test_layers_equal_the_emulator(case):
+    x, w, cotangent = (tensor(case["inputs"][name]) for name in ("x", "w", "cotangent"))
+    if w.dim() == 2:
+        layer = reference.HBFPLinear(7, 5, bias=False, **case["settings"])
+    else:
+        layer = reference.HBFPConv2d(2, 3, 3, padding=1, bias=False, **case["settings"])
+    layer.load_state_dict({"weight": w})
+    y = layer(x.requires_grad_())
+    y.backward(cotangent)
+    for name, got in {"y": y.detach(), "dx": x.grad, "dw": layer.weight.grad}.items():
+        np.testing.assert_allclose(got, golden.array(case["expected"][name]), rtol=1e-6)
+
+
+@pytest.mark.parametrize("case", golden.cases("hbfp", "shadow/"))
+def test_shadow_optimizer_equals_the_emulator(case):
+    settings = dict(case["settings"])
+    kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
+    make, tile = kind[settings.pop("optimizer")], settings.pop("tile")
+    narrow, wide = (
+        functools.partial(reference.hbfp, mantissa_bits=settings.pop(name), tile=tile)
+        for name in ("mantissa_bits", "wide_bits")
+    )
+    weight = torch.nn.Parameter(tensor(case["inputs"]["w0"]))
+    frozen = torch.nn.Parameter(torch.tensor(0.123))
+    optimizer = reference.ShadowOptimizer(make([weight, frozen], **settings), narrow, wide)
+    for step, gradient in enumerate(tensor(case["inputs"]["grads"])):
+        weight.grad = gradient
+        optimizer.step()
+        assert torch.equal(weight, tensor(case["expected"]["narrow"][step]))
+        assert torch.equal(optimizer.wide_weights[weight], tensor(case["expected"]["wide"][step]))
+    assert torch.equal(frozen, torch.tensor(0.123))

@@ -1,0 +1,20 @@
+"""Quantizers, HBFP layers and the shadow optimizer in plain torch, as oracles for the JAX code."""
+
+from torch_bridge.reference.hybrid import (
+    HBFPConv2d,
+    HBFPLinear,
+    ShadowOptimizer,
+    hbfp,
+    hbfp_product,
+)
+from torch_bridge.reference.rounding import nearest, stochastic
+
+__all__ = [
+    "HBFPConv2d",
+    "HBFPLinear",
+    "ShadowOptimizer",
+    "hbfp",
+    "hbfp_product",
+    "nearest",
+    "stochastic",
+]

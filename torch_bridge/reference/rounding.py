@@ -1,0 +1,19 @@
+"""Functions from a position on a grid to an integer."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import torch
+
+Rounding: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
+
+
+def nearest(position: torch.Tensor) -> torch.Tensor:
+    """Round to the nearest integer, ties to even."""
+    return torch.round(position)
+
+
+def stochastic(position: torch.Tensor) -> torch.Tensor:
+    """Round up with a probability equal to the fractional part, using torch's global generator."""
+    below = torch.floor(position)
+    return below + (torch.rand_like(position) < position - below)

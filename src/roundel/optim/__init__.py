@@ -1,1 +1,5 @@
-__all__: list[str] = []
+"""Optimizers, their state and their weights, at any precision."""
+
+from roundel.optim.optimizers import adam
+
+__all__ = ["adam"]

@@ -1,0 +1,177 @@
+"""Arrays stored as codes and scales."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import serialization
+from jaxtyping import Array, ArrayLike
+
+from roundel.arrays import elements, grid, packing
+from roundel.arrays.blocking import Axis, Blocking, hashable_axis
+from roundel.arrays.scales import Scales
+from roundel.formats.base import Format
+from roundel.formats.names import FormatLike, as_format
+from roundel.formats.scaled import element_of
+from roundel.rounding import Rounding, nearest, needs_noise
+
+LAYOUT_VERSION = 1
+PARTS = ("codes", "scale", "zero_point", "tensor_scale", "is_nan")
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=PARTS,
+    meta_fields=("format", "item_shape", "dtype", "axis"),
+)
+@dataclasses.dataclass(frozen=True, eq=False)
+class QArray:
+    """An array as packed codes and scales: a pytree that `encode` makes and `decode` reads.
+
+    Parts that a format has no use for are None. `is_nan` is for formats with neither a scale nor
+    a NaN code: it is set if any value was NaN, and the whole array then decodes to NaN.
+
+    `jax.vmap(encode)` puts leading axes before `item_shape`, which `scan` and `vmap` can take off.
+    """
+
+    codes: Array
+    scale: Array | None
+    zero_point: Array | None
+    tensor_scale: Array | None
+    is_nan: Array | None
+    format: Format
+    item_shape: tuple[int, ...]
+    dtype: np.dtype
+    axis: Axis
+
+    @classmethod
+    def from_elements(
+        cls, on_grid: Array, scales: Scales | None, format: Format, axis: Axis, dtype: Any
+    ) -> "QArray":
+        """Pack float32 values of the format's element type, with their scales."""
+        element = element_of(format)
+        codes = packing.pack(elements.to_codes(element, on_grid), element.bits)
+        is_nan = jnp.isnan(on_grid).any() if scales is None and not element.has_nan else None
+        scale, zero_point, tensor = scales or (None, None, None)
+        return cls(
+            codes, scale, zero_point, tensor, is_nan, format, on_grid.shape, np.dtype(dtype), axis
+        )
+
+    @property
+    def scales(self) -> Scales | None:
+        if self.scale is None:
+            return None
+        return Scales(self.scale, self.zero_point, self.tensor_scale)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        packed = packing.packed_shape(self.item_shape, self.format.bits)
+        stacked = self.codes.ndim - len(packed)
+        if stacked < 0 or self.codes.shape[stacked:] != packed:
+            raise ValueError(
+                f"Codes of shape {self.codes.shape} do not hold a {self.format} array of shape "
+                f"{self.item_shape}. To scan or map over an axis, encode with jax.vmap over it."
+            )
+        return (*self.codes.shape[:stacked], *self.item_shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of all parts together."""
+        return sum(part.size * part.dtype.itemsize for part in jax.tree.leaves(self))
+
+    def __repr__(self) -> str:
+        return f"QArray({self.format}, {self.dtype}{list(self.item_shape)}, axis={self.axis})"
+
+
+def encode(
+    x: ArrayLike,
+    format: FormatLike,
+    *,
+    rounding: Rounding = nearest,
+    key: Any = None,
+    axis: Axis = -1,
+) -> QArray:
+    """Store `x` in a format. It decodes to the bits that `quantize` gives for the same arguments.
+
+    >>> encode(jnp.ones((64, 64)), "mxfp4").nbytes  # 4 bits a value and a byte a block
+    2176
+    """
+    key = grid.checked_key(key, needs_noise(rounding))
+    return _encode(grid.checked_array(x), key, as_format(format), rounding, hashable_axis(axis))
+
+
+def decode(tree: Any) -> Any:
+    """Replace each `QArray` in a pytree by its values; other leaves stay as they are.
+
+    >>> decode({"w": encode(jnp.array([0.3, -9.0]), "fixed4.2")})["w"].tolist()
+    [0.25, -2.0]
+    """
+    return jax.tree.map(lambda x: _decode(x) if is_qarray(x) else x, tree, is_leaf=is_qarray)
+
+
+def is_qarray(x: Any) -> bool:
+    return isinstance(x, QArray)
+
+
+def describe(array: QArray) -> dict[str, Any]:
+    """What a file has to say of a QArray besides its parts, ready for JSON."""
+    return {
+        "version": LAYOUT_VERSION,
+        "format": str(array.format),
+        "shape": list(array.item_shape),
+        "dtype": array.dtype.name,
+        "axis": array.axis,
+    }
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _encode(x: Array, key: Array | None, format: Format, rounding: Rounding, axis: Axis) -> QArray:
+    on_grid, scales, _ = grid.snap(x, format, rounding, key, axis)
+    return QArray.from_elements(on_grid, scales, format, axis, x.dtype)
+
+
+@jax.jit
+def _decode(array: QArray) -> Array:
+    if array.shape != array.item_shape:
+        return jax.vmap(_decode)(array)
+    element = element_of(array.format)
+    codes = packing.unpack(array.codes, element.bits, array.item_shape)
+    on_grid = elements.from_codes(element, codes)
+    if array.is_nan is not None:
+        on_grid = jnp.where(array.is_nan, jnp.nan, on_grid)
+    return grid.values_of(on_grid, array.scales, array.format, array.axis, array.dtype)
+
+
+def _layout(array: QArray) -> str:
+    blocking = Blocking.of(array.format, array.item_shape, array.axis)
+    return f"v{LAYOUT_VERSION} {array.format} {array.item_shape} {blocking.groups} {blocking.sizes}"
+
+
+def _to_state(array: QArray) -> dict[str, Any]:
+    parts = {name: getattr(array, name) for name in PARTS}
+    return {"layout": _layout(array), **{n: part for n, part in parts.items() if part is not None}}
+
+
+def _from_state(target: QArray, state: dict[str, Any]) -> QArray:
+    saved = state.get("layout", "a plain array") if isinstance(state, dict) else "a plain array"
+    if saved != _layout(target):
+        raise ValueError(
+            f"The checkpoint holds [{saved}] where [{_layout(target)}] is expected. "
+            "Restore it with the formats that it was saved with."
+        )
+    return dataclasses.replace(target, **{name: state.get(name) for name in PARTS})
+
+
+serialization.register_serialization_state(QArray, _to_state, _from_state)

@@ -1,0 +1,129 @@
+"""Quantizers: a format, a rounding and a rule for the gradient."""
+
+import dataclasses
+import functools
+from typing import Any, Literal, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike
+
+from roundel.arrays import grid, noise
+from roundel.arrays.blocking import Axis, hashable_axis
+from roundel.formats.base import Format
+from roundel.formats.names import FormatLike, as_format
+from roundel.rounding import Rounding, nearest, needs_noise
+
+GradientRule: TypeAlias = "Literal['straight', 'masked'] | Quantizer | Format"
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class Quantizer:
+    """`quantize`'s settings as one hashable value, called as `quantizer(x, key)`.
+
+    >>> Quantizer("fixed4.2")(jnp.array([0.3, 9.0])).tolist()
+    [0.25, 1.75]
+    """
+
+    format: Format
+    rounding: Rounding
+    gradient: "Literal['straight', 'masked'] | Quantizer"
+    axis: Axis
+
+    def __init__(
+        self,
+        format: FormatLike,
+        rounding: Rounding = nearest,
+        gradient: GradientRule = "straight",
+        axis: Axis = -1,
+    ) -> None:
+        needs_noise(rounding)
+        axis = hashable_axis(axis)
+        if isinstance(gradient, Format):
+            gradient = Quantizer(gradient, rounding, axis=axis)
+        if not isinstance(gradient, Quantizer) and gradient not in ("straight", "masked"):
+            raise ValueError(
+                'gradient must be "straight", "masked", or a Format or Quantizer for the backward '
+                f"pass, not {gradient!r}."
+            )
+        object.__setattr__(self, "format", as_format(format))
+        object.__setattr__(self, "rounding", rounding)
+        object.__setattr__(self, "gradient", gradient)
+        object.__setattr__(self, "axis", axis)
+
+    @property
+    def needs_key(self) -> bool:
+        """Whether either pass rounds at random."""
+        backward = isinstance(self.gradient, Quantizer) and self.gradient.needs_key
+        return backward or needs_noise(self.rounding)
+
+    def __call__(self, x: ArrayLike, key: Any = None) -> Array:
+        return _quantize(self, grid.checked_array(x), grid.checked_key(key, self.needs_key))
+
+
+def quantize(
+    x: ArrayLike,
+    format: FormatLike,
+    *,
+    rounding: Rounding = nearest,
+    key: Any = None,
+    axis: Axis = -1,
+    gradient: GradientRule = "straight",
+) -> Array:
+    """Round `x` to a format. The result has the same shape and dtype.
+
+    Args:
+      x: a float32, bfloat16 or float16 array.
+      format: a format, or its name.
+      rounding: a function from a position on the grid to an integer.
+      key: a JAX random key. Stochastic rounding needs one; the others have no use for it.
+      axis: where blocks lie. Runs go along it, and a tuple of axes is read as one axis. Tiles
+        cover it and the axis before it, or the two entries of a pair.
+      gradient: "straight" passes the cotangent on; "masked" zeroes it where the rounded value
+        was out of range; a `Quantizer` or a `Format` rounds it (reverse mode only).
+
+    >>> quantize(jnp.array([5.5, 0.6, -1.2]), "mxfp4").tolist()
+    [6.0, 0.5, -1.0]
+    """
+    return Quantizer(format, rounding, gradient, axis)(x, key)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _quantize(quantizer: Quantizer, x: Array, key: Array | None) -> Array:
+    if isinstance(quantizer.gradient, Quantizer):
+        return _with_rounded_cotangent(quantizer, x, key)
+    return _with_passed_tangent(quantizer, x, key)
+
+
+def _forward(quantizer: Quantizer, x: Array, key: Array | None) -> tuple[Array, Array]:
+    format, axis = quantizer.format, quantizer.axis
+    elements, scales, saturated = grid.snap(x, format, quantizer.rounding, key, axis)
+    return grid.values_of(elements, scales, format, axis, x.dtype), saturated
+
+
+def _value(quantizer: Quantizer, x: Array, key: Array | None) -> Array:
+    return _forward(quantizer, x, key)[0]
+
+
+# Custom rules, because x + stop_gradient(q - x) is not q when x is large or infinite.
+_with_passed_tangent = jax.custom_jvp(_value, nondiff_argnums=(0,))
+_with_rounded_cotangent = jax.custom_vjp(_value, nondiff_argnums=(0,))
+
+
+@_with_passed_tangent.defjvp
+def _pass_tangent(quantizer: Quantizer, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    tangent = tangents[0]
+    if quantizer.gradient == "masked":
+        tangent = jnp.where(_forward(quantizer, *primals)[1], 0, tangent)
+    return _with_passed_tangent(quantizer, *primals), tangent
+
+
+def _save_key(quantizer: Quantizer, x: Array, key: Array | None) -> tuple[Array, Array | None]:
+    return _with_rounded_cotangent(quantizer, x, key), key
+
+
+def _round_cotangent(quantizer: Any, key: Array | None, cotangent: Array) -> tuple[Array, None]:
+    return quantizer.gradient(cotangent, None if key is None else noise.fold(key, 1)), None
+
+
+_with_rounded_cotangent.defvjp(_save_key, _round_cotangent)

@@ -1,0 +1,120 @@
+"""`lax.dot_general` under a recipe."""
+
+import dataclasses
+import functools
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike
+
+from roundel.ops.names import as_recipe
+from roundel.ops.product import FORWARD, INPUT_GRAD, OperandAxes, precision_for, quantized_product
+from roundel.ops.recipe import Recipe
+
+Labels = tuple[int, ...]
+
+
+def dot_general(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    dimension_numbers: lax.DotDimensionNumbers,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: Any = None,
+    *,
+    recipe: Recipe | str,
+    key: Any = None,
+    weight: Literal["lhs", "rhs"] = "rhs",
+    out_sharding: Any = None,
+) -> Array:
+    """`lax.dot_general` with quantized operands, forward and backward (reverse mode only).
+
+    For a flax layer, pass `dot_general=functools.partial(dot_general, recipe=..., key=...)`.
+    Products are exact and accumulate in float32, which meets any `precision`. `weight` says which
+    operand the recipe treats as the weight. A stochastic recipe needs a `key` for each call.
+
+    >>> x, w = jnp.array([[0.3, 1.0]]), jnp.array([[1.0], [0.6]])
+    >>> dot_general(x, w, (((1,), (0,)), ((), ())), recipe="fixed4.2").tolist()
+    [[0.75]]
+    """
+    lhs, rhs = jnp.asarray(lhs), jnp.asarray(rhs)
+    plain = functools.partial(lax.dot_general, dimension_numbers=dimension_numbers)
+    jax.eval_shape(plain, lhs, rhs)  # JAX's own messages for shapes that do not fit.
+    operation = Dot.of(lhs.ndim, rhs.ndim, dimension_numbers, weight)
+    operands = (lhs, rhs) if weight == "rhs" else (rhs, lhs)
+    result = quantized_product(operation, as_recipe(recipe), *operands, key)
+    return finish(result, lhs, rhs, preferred_element_type, out_sharding)
+
+
+def finish(result: Array, lhs: Array, rhs: Array, dtype: Any, out_sharding: Any) -> Array:
+    """Give a float32 result the dtype and sharding that the plain operation would."""
+    result = result.astype(jnp.result_type(lhs, rhs) if dtype is None else dtype)
+    return result if out_sharding is None else jax.sharding.reshard(result, out_sharding)
+
+
+@dataclasses.dataclass(frozen=True)
+class Dot:
+    """A dot in einsum's terms: a label for each axis of the input, the weight and the output."""
+
+    input: Labels
+    weight: Labels
+    output: Labels
+
+    @classmethod
+    def of(cls, lhs_rank: int, rhs_rank: int, dimension_numbers: Any, weight: str = "rhs") -> "Dot":
+        if weight not in ("lhs", "rhs"):
+            raise ValueError(f'weight must be "lhs" or "rhs", not {weight!r}.')
+        (lhs_contracted, rhs_contracted), (lhs_batch, rhs_batch) = dimension_numbers
+        paired = dict(
+            zip([*rhs_contracted, *rhs_batch], [*lhs_contracted, *lhs_batch], strict=True)
+        )
+        lhs = tuple(range(lhs_rank))
+        rhs = tuple(int(paired.get(axis, lhs_rank + axis)) for axis in range(rhs_rank))
+        output = (*map(int, lhs_batch), *_without(lhs, rhs), *_without(rhs, lhs))
+        return cls(lhs, rhs, output) if weight == "rhs" else cls(rhs, lhs, output)
+
+    def _labels(self, stage: int) -> tuple[Labels, Labels, Labels]:
+        if stage == FORWARD:
+            return self.input, self.weight, self.output
+        if stage == INPUT_GRAD:
+            return self.output, self.weight, self.input
+        return self.output, self.input, self.weight
+
+    def axes(self, stage: int, rotated: bool) -> tuple[OperandAxes, OperandAxes]:
+        left, right, result = self._labels(stage)
+
+        def matrix(own: Labels, other: Labels) -> OperandAxes:
+            # Both operands list the contracted axes in one order, so that their runs pair up.
+            contracted = _places(_without(left, result), own)
+            return OperandAxes(_places(_without(own, other), own), *[contracted] * 3)
+
+        return matrix(left, right), matrix(right, left)
+
+    def compute(self, stage: int, left: Array, right: Array) -> Array:
+        left_labels, right_labels, result = self._labels(stage)
+        if stage != FORWARD and result[-1:] and result[-1] not in right_labels:
+            # In this order the gradient usually needs no transpose.
+            left, right, left_labels, right_labels = right, left, right_labels, left_labels
+        contracted = _without(left_labels, result)
+        batch = tuple(label for label in result if label in left_labels and label in right_labels)
+        numbers: Any = tuple(
+            (_places(group, left_labels), _places(group, right_labels))
+            for group in (contracted, batch)
+        )
+        product = lax.dot_general(left, right, numbers, precision_for(left), jnp.float32)
+        labels = (
+            *batch,
+            *_without(left_labels, right_labels),
+            *_without(right_labels, left_labels),
+        )
+        return product.transpose(np.array(_places(result, labels), int))
+
+
+def _without(labels: Labels, others: Labels) -> Labels:
+    return tuple(label for label in labels if label not in others)
+
+
+def _places(labels: Labels, within: Labels) -> tuple[int, ...]:
+    return tuple(within.index(label) for label in labels)

@@ -1,0 +1,200 @@
+"""Recipes: a quantizer for each operand of a product's three passes."""
+
+import dataclasses
+from typing import Any, Literal, TypeAlias
+
+from roundel.arrays.quantize import Quantizer
+from roundel.formats.base import is_integer
+from roundel.formats.elements import FixedPoint
+from roundel.formats.names import FormatLike
+from roundel.formats.scaled import BFP, MX, NVFP4, Int, Scaled
+from roundel.rounding import Rounding, nearest, stochastic
+
+Operand: TypeAlias = Quantizer | Literal["reuse"] | None
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class Pass:
+    """How the two operands of one product are treated.
+
+    Each is a `Quantizer` (a bare format rounds to nearest), None to stay in float, or "reuse" to
+    take the copy that an earlier pass made. A quantizer starts from the original operand, and its
+    blocks follow this product's own contracted axes.
+
+    `hadamard=n` first rotates runs of n along the contracted axis of both operands, by a Hadamard
+    matrix with fixed random signs. That spreads outliers and leaves the exact product as it is.
+    """
+
+    left: Operand
+    right: Operand
+    hadamard: int
+
+    def __init__(
+        self, left: Operand | FormatLike, right: Operand | FormatLike, hadamard: int = 0
+    ) -> None:
+        if not is_integer(hadamard) or hadamard < 0 or hadamard & (hadamard - 1):
+            raise ValueError(f"hadamard must be a power of two, or 0 for none, not {hadamard!r}.")
+        object.__setattr__(self, "left", _operand(left))
+        object.__setattr__(self, "right", _operand(right))
+        object.__setattr__(self, "hadamard", int(hadamard))
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """The quantizers of y = product(input, weight) and of its two gradients.
+
+    Attributes:
+      forward: for (input, weight).
+      input_grad: for (cotangent, weight).
+      weight_grad: for (cotangent, input).
+      name: a label for reports.
+
+    Products accumulate in float32, and their results are not rounded. By default the backward
+    passes multiply a float cotangent by the operands that the forward pass saw.
+
+    >>> Recipe(Pass("mxfp8", "mxfp4")).needs_key, Recipe.hbfp().needs_key
+    (False, True)
+    """
+
+    forward: Pass
+    input_grad: Pass = dataclasses.field(default_factory=lambda: Pass(None, "reuse"))
+    weight_grad: Pass = dataclasses.field(default_factory=lambda: Pass(None, "reuse"))
+    name: str = dataclasses.field(default="custom", compare=False)
+
+    def __post_init__(self) -> None:
+        passes = (self.forward, self.input_grad, self.weight_grad)
+        if not all(isinstance(each, Pass) for each in passes):
+            raise TypeError(
+                "A Recipe is made of passes, as in Recipe(Pass(input_format, weight_format)). "
+                "For one format everywhere, use Recipe.uniform(format)."
+            )
+        if "reuse" in (self.forward.left, self.forward.right, self.input_grad.left):
+            raise ValueError(
+                'The forward operands and the cotangent of input_grad have no earlier copy to "reuse". '
+                "Give each a quantizer, or None."
+            )
+        for operand, origin, user in [
+            (self.input_grad.right, self.forward, self.input_grad),
+            (self.weight_grad.right, self.forward, self.weight_grad),
+            (self.weight_grad.left, self.input_grad, self.weight_grad),
+        ]:
+            if operand == "reuse" and (origin.hadamard or user.hadamard):
+                raise ValueError(
+                    'A pass with a Hadamard transform shares no copies. Replace "reuse" by a '
+                    "quantizer, or None."
+                )
+        if not self.quantizers:
+            raise ValueError("This recipe quantizes nothing. Give at least one operand a format.")
+
+    @property
+    def quantizers(self) -> list[Quantizer]:
+        passes = (self.forward, self.input_grad, self.weight_grad)
+        return [q for each in passes for q in (each.left, each.right) if isinstance(q, Quantizer)]
+
+    @property
+    def needs_key(self) -> bool:
+        """Whether any pass rounds at random."""
+        return any(quantizer.needs_key for quantizer in self.quantizers)
+
+    def __str__(self) -> str:
+        return self.name
+
+    @classmethod
+    def uniform(cls, format: FormatLike, rounding: Rounding = nearest) -> "Recipe":
+        """One format for all six operands, each quantized afresh along its contracted axes."""
+        quantizer = Quantizer(format, rounding)
+        each = Pass(quantizer, quantizer)
+        return cls(each, each, each, str(quantizer.format))
+
+    @classmethod
+    def shared(cls, format: FormatLike, rounding: Rounding = nearest) -> "Recipe":
+        """Input, weight and cotangent are each quantized once, and that copy serves every pass.
+
+        With an `HBFP` format and operands in torch's layouts, this is HBFPEmulator's layer.
+        """
+        quantizer = Quantizer(format, rounding)
+        return cls._once(quantizer, quantizer, str(quantizer.format))
+
+    @classmethod
+    def hbfp(
+        cls, mantissa_bits: int = 7, tile: int = 32, rounding: Rounding = stochastic
+    ) -> "Recipe":
+        """Hybrid block floating point: square `BFP` tiles, or one block with `tile=0`."""
+        quantizer = Quantizer(BFP(mantissa_bits, (tile, tile) if tile else None), rounding)
+        return cls._once(quantizer, quantizer, f"hbfp{mantissa_bits + 1}")
+
+    @classmethod
+    def mxfp8(cls, rounding: Rounding = nearest, scale_rule: Any = "ceil") -> "Recipe":
+        """MXFP8 (E4M3) everywhere. The default scale rule clips nothing."""
+        return cls._microscaling("fp8_e4m3", "mxfp8", rounding, scale_rule)
+
+    @classmethod
+    def mxfp6(cls, rounding: Rounding = nearest, scale_rule: Any = "ceil") -> "Recipe":
+        """MXFP6 (E2M3) everywhere."""
+        return cls._microscaling("fp6_e2m3", "mxfp6", rounding, scale_rule)
+
+    @classmethod
+    def mxfp4(cls, rounding: Rounding = nearest, scale_rule: Any = "ceil") -> "Recipe":
+        """MXFP4 everywhere."""
+        return cls._microscaling("fp4_e2m1", "mxfp4", rounding, scale_rule)
+
+    @classmethod
+    def nvfp4(cls) -> "Recipe":
+        """NVIDIA's recipe (arXiv 2509.25149): weights in 16 x 16 tiles, the rest in runs of 16,
+        stochastic rounding for gradients, and a Hadamard transform in the weight gradient."""
+        runs, gradient = Quantizer(NVFP4()), Quantizer(NVFP4(), stochastic)
+        forward = Pass(runs, NVFP4((16, 16)))
+        return cls(forward, Pass(gradient, "reuse"), Pass(gradient, runs, hadamard=16), "nvfp4")
+
+    @classmethod
+    def fp8(cls, rounding: Rounding = nearest) -> "Recipe":
+        """E4M3 inputs and weights and E5M2 cotangents, each scaled by its own current amax."""
+        forward, backward = (Quantizer(Scaled(e), rounding) for e in ("fp8_e4m3", "fp8_e5m2"))
+        return cls._once(forward, backward, "fp8")
+
+    @classmethod
+    def int8(cls, rounding: Rounding = nearest) -> "Recipe":
+        """Integers from -127 to 127, with a float32 scale for each row or column of each product."""
+        format = Int(8, "channel", full_range=False, scale_dtype="float32")
+        return dataclasses.replace(cls.uniform(format, rounding), name="int8")
+
+    @classmethod
+    def fixed_point(
+        cls,
+        forward: FormatLike = FixedPoint(16, 10),  # noqa: B008 (frozen)
+        backward: FormatLike = FixedPoint(16, 15),  # noqa: B008
+        rounding: Rounding = stochastic,
+    ) -> "Recipe":
+        """Inputs and weights on one fixed grid, and cotangents on another."""
+        return cls._once(Quantizer(forward, rounding), Quantizer(backward, rounding), "fixed-point")
+
+    @classmethod
+    def weights_only(
+        cls, format: FormatLike = "int4-g64", rounding: Rounding = nearest
+    ) -> "Recipe":
+        """Quantization-aware training: the weight is quantized, with a straight-through gradient."""
+        quantizer = Quantizer(format, rounding)
+        return cls(Pass(None, quantizer), name=f"weights:{quantizer.format}")
+
+    @classmethod
+    def _once(cls, forward: Quantizer, backward: Quantizer, name: str) -> "Recipe":
+        return cls(Pass(forward, forward), Pass(backward, "reuse"), Pass("reuse", "reuse"), name)
+
+    @classmethod
+    def _microscaling(cls, element: str, name: str, rounding: Rounding, rule: Any) -> "Recipe":
+        recipe = cls.uniform(MX(element, scale_rule=rule), rounding)
+        return dataclasses.replace(recipe, name=name)
+
+
+def _operand(operand: Operand | FormatLike) -> Operand:
+    if operand is None:
+        return None
+    if operand == "reuse":
+        return "reuse"
+    quantizer = operand if isinstance(operand, Quantizer) else Quantizer(operand)
+    if quantizer.axis != -1 or quantizer.gradient != "straight":
+        raise ValueError(
+            "In a recipe, the product chooses each quantizer's axis and the backward passes give "
+            "its gradient. Leave axis and gradient at their defaults."
+        )
+    return quantizer

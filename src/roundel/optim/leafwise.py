@@ -1,0 +1,118 @@
+"""What transformations that quantize a pytree share: a quantizer and a key for each leaf."""
+
+import functools
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from roundel.arrays import grid, noise
+from roundel.arrays.blocking import Blocking
+from roundel.arrays.qarray import QArray, encode
+from roundel.arrays.quantize import Quantizer
+from roundel.formats.base import is_integer
+from roundel.formats.names import FormatLike
+from roundel.rounding import Rounding
+from roundel.rules import Rules, RulesLike, as_rules, leaf_names
+
+STATE_VERSION = 1
+
+FormatOrRules: TypeAlias = FormatLike | Quantizer | RulesLike[FormatLike | Quantizer | None]
+"""One format for every leaf, or rules. A `Quantizer` brings its own rounding and axis."""
+QuantizerRules: TypeAlias = Rules[Quantizer | None]
+
+
+class NoiseState(NamedTuple):
+    """Where a transformation stands in its stream of noise. Raw words, so that it can be saved."""
+
+    key: Array
+    count: Array
+    version: Array
+    """The layout version of the state that holds this one."""
+
+    @classmethod
+    def start(cls, seed: int, stream: int) -> "NoiseState":
+        """`stream` tells transformations apart, since their seeds are equal by default."""
+        key = noise.fold(jax.random.key(seed), stream)
+        return cls(key, jnp.zeros((), jnp.uint32), jnp.asarray(STATE_VERSION, jnp.int32))
+
+    def advance(self) -> "NoiseState":
+        return self._replace(count=self.count + jnp.uint32(1))
+
+    def keys(self, leaves: int, purpose: int = 0) -> list[Array]:
+        """This step's key for each leaf."""
+        key, count = jax.tree.leaves((self.key, self.count))  # nnx puts each in a box.
+        return list(_leaf_keys(key, count, jnp.uint32(purpose), jnp.arange(leaves)))
+
+
+@jax.jit
+def _leaf_keys(key: Array, count: Array, purpose: Array, indices: Array) -> Array:
+    return jax.vmap(noise.fold, (None, 0))(noise.fold(noise.fold(key, count), purpose), indices)
+
+
+def check_seed(seed: Any) -> None:
+    if not is_integer(seed):
+        raise TypeError(f"seed must be an integer, such as 0, not {seed!r}.")
+
+
+def quantizer_rules(format_or_rules: FormatOrRules, rounding: Rounding) -> QuantizerRules:
+    """Rules whose values are quantizers. Only a rule can say None; a missing format is an error."""
+    if format_or_rules is None:
+        raise TypeError(
+            "A format is needed, such as roundel.BFP(7). To leave some leaves in float, give "
+            'rules, such as [("bias", None), ("*", roundel.BFP(7))].'
+        )
+    return as_rules(format_or_rules).map(
+        lambda v: v if v is None or isinstance(v, Quantizer) else Quantizer(v, rounding)
+    )
+
+
+def leaf_quantizers(rules: QuantizerRules, tree: Any) -> list[Quantizer | None]:
+    """Each leaf's quantizer, after checking that it can take that leaf."""
+    return _checked(rules.resolve(leaf_names(tree)), tree)
+
+
+def shadow_quantizers(
+    narrow: QuantizerRules, wide: QuantizerRules, tree: Any
+) -> list[tuple[Quantizer | None, Quantizer | None]]:
+    """Each leaf's narrow and wide quantizers. A leaf with no narrow one has no shadow either."""
+    narrows = leaf_quantizers(narrow, tree)
+    wides = [n and w for n, w in zip(narrows, wide.resolve(leaf_names(tree)), strict=True)]
+    return list(zip(narrows, _checked(wides, tree), strict=True))
+
+
+def _checked(quantizers: list[Quantizer | None], tree: Any) -> list[Quantizer | None]:
+    leaves = jax.tree.leaves(tree)
+    for name, quantizer, leaf in zip(leaf_names(tree), quantizers, leaves, strict=True):
+        try:
+            if quantizer is not None:
+                Blocking.of(quantizer.format, grid.checked_array(leaf).shape, quantizer.axis)
+        except (TypeError, ValueError) as error:
+            message = f"Cannot quantize {name!r}. {error} The rule ({name!r}, None) leaves it out."
+            raise (TypeError if isinstance(error, TypeError) else ValueError)(message) from None
+    return quantizers
+
+
+def encode_with(quantizer: Quantizer, x: Array, key: Array) -> QArray:
+    return encode(x, quantizer.format, rounding=quantizer.rounding, key=key, axis=quantizer.axis)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def round_for(param: Array, quantizer: Quantizer, value: Array, key: Array) -> Array:
+    """A float32 value on the quantizer's grid, in `param`'s dtype."""
+    on_grid, scales, _ = grid.snap(value, quantizer.format, quantizer.rounding, key, quantizer.axis)
+    return grid.values_of(on_grid, scales, quantizer.format, quantizer.axis, jnp.result_type(param))
+
+
+def widen(tree: Any) -> Any:
+    """Half-precision leaves in float32: in less, Adam's epsilon and decay rates are lost."""
+    halves = (jnp.bfloat16, jnp.float16)
+    return jax.tree.map(
+        lambda x: x.astype(jnp.float32) if jnp.result_type(x) in halves else x, tree
+    )
+
+
+def require_params(params: Any, who: str) -> None:
+    if params is None:
+        raise ValueError(f"{who} needs the parameters. Call update(grads, state, params).")

@@ -1,5 +1,22 @@
 """Optimizers, their state and their weights, at any precision."""
 
-from roundel.optim.optimizers import adam
+from roundel.optim.gradients import accumulate_gradients, clip_grad_norm, param_groups
+from roundel.optim.hyperparams import set_hyperparams, variable
+from roundel.optim.loss_scale import dynamic_loss_scale, scale_loss, static_loss_scale
+from roundel.optim.optimizers import adam, adamw, lamb, rmsprop, sgd
 
-__all__ = ["adam"]
+__all__ = [
+    "accumulate_gradients",
+    "adam",
+    "adamw",
+    "clip_grad_norm",
+    "dynamic_loss_scale",
+    "lamb",
+    "param_groups",
+    "rmsprop",
+    "scale_loss",
+    "set_hyperparams",
+    "sgd",
+    "static_loss_scale",
+    "variable",
+]

@@ -1,0 +1,53 @@
+"""The adaptive steps in which torch or PopTorch differs from optax."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+from jaxtyping import Array
+
+
+def scale_by_adam(
+    b1: ArrayLike, b2: ArrayLike, eps: ArrayLike, bias_correction: bool, amsgrad: bool
+) -> optax.GradientTransformation:
+    """optax's moments under torch's quotient, in which AMSGrad's maximum precedes correction."""
+    moments = (
+        optax.scale_by_amsgrad(b1, b2, eps, bias_correction_nu=False)
+        if amsgrad
+        else optax.scale_by_adam(b1, b2, eps)
+    )
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        _, state = moments.update(updates, state)
+        mu, nu = state.mu, state.nu_max if amsgrad else state.nu
+        if bias_correction:
+            mu, nu = _debiased(mu, b1, state.count), _debiased(nu, b2, state.count)
+        return jax.tree.map(lambda m, v: m / (jnp.sqrt(v) + eps), mu, nu), state
+
+    return optax.GradientTransformation(moments.init, update)
+
+
+def scale_by_capped_trust_ratio(max_weight_norm: ArrayLike) -> optax.GradientTransformation:
+    """LAMB's ratio min(‖w‖, cap) / ‖u‖ for each tensor, or 1 where either side is 0."""
+
+    def scaled(update: Array, weight: Array) -> Array:
+        weight_norm = jnp.minimum(jnp.linalg.norm(jnp.ravel(weight)), max_weight_norm)
+        update_norm = jnp.linalg.norm(jnp.ravel(update))
+        undefined = (weight_norm == 0) | (update_norm == 0)
+        return update * jnp.where(undefined, 1, weight_norm / update_norm)
+
+    def update(updates: Any, params: Any) -> Any:
+        if params is None:
+            raise ValueError("lamb needs the weights: call update(grads, state, params).")
+        return jax.tree.map(scaled, updates, params)
+
+    return optax.stateless(update)
+
+
+def _debiased(moment: Any, decay: ArrayLike, count: Array) -> Any:
+    # In float32, 1 - 0.999**count is wrong in its fifth digit, which shows beside torch.
+    log_decay = math.log(decay) if isinstance(decay, float) and decay else jnp.log(decay)
+    return optax.tree.scale(-1 / jnp.expm1(count * log_decay), moment)

@@ -1,0 +1,113 @@
+"""Sums, extremes, norms and sorting."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from torch_bridge.operators.table import Result, Rule, Table, in_float32, widen
+
+table = Table()
+
+
+def _axes(x: Array, dims: Any) -> Any:
+    """Torch spells "every axis" as None or as an empty list, and lets a scalar have an axis 0."""
+    if dims is None or x.ndim == 0:
+        return None
+    return dims if isinstance(dims, int) else tuple(dims) or None
+
+
+def _reduction(reduce: Callable[..., Array]) -> Rule:
+    def rule(
+        x: Array, dims: Any = None, keepdim: bool = False, *, result: Result, dtype: Any = None
+    ) -> Array:
+        x = x if dtype is None else x.astype(result.dtype)
+        return reduce(widen(x), axis=_axes(x, dims)).reshape(result.shape)
+
+    return rule
+
+
+for _name in ("all", "amax", "amin", "any", "argmax", "argmin", "mean", "prod", "sum"):
+    table.rule(_name)(_reduction(getattr(jnp, _name)))
+table.rule("max.default")(_reduction(jnp.max))
+table.rule("min.default")(_reduction(jnp.min))
+table.rule("logsumexp")(_reduction(jax.nn.logsumexp))
+
+
+def _extreme(find: Rule, x: Array, dim: int, keepdim: bool = False) -> list[Array]:
+    # Among ties, the gradient goes to the element whose index is returned.
+    index = find(x, dim, keepdims=True)
+    pair = [jnp.take_along_axis(x, index, dim), index]
+    return pair if keepdim else [part.squeeze(dim) for part in pair]
+
+
+table.rule("max.dim")(functools.partial(_extreme, jnp.argmax))
+table.rule("min.dim")(functools.partial(_extreme, jnp.argmin))
+
+
+@table.rule("var.correction")
+@in_float32
+def _variance(x: Array, dims: Any = None, correction: Any = None, keepdim: bool = False) -> Array:
+    correction = 1 if correction is None else correction
+    return jnp.var(x, _axes(x, dims), ddof=correction, keepdims=keepdim)
+
+
+@table.rule("var_mean.correction")
+def _variance_and_mean(
+    x: Array, dims: Any = None, correction: Any = None, keepdim: bool = False
+) -> list[Array]:
+    mean = jnp.mean(widen(x), _axes(x, dims), keepdims=keepdim)
+    return [_variance(x, dims, correction, keepdim), mean]
+
+
+def _root(total: Array, order: float) -> Array:
+    # Torch's gradient at zero is 0, where the root's own is infinite.
+    safe = jnp.where(total == 0, 1, total)
+    return jnp.where(total == 0, 0, jnp.sqrt(safe) if order == 2 else safe ** (1 / order))
+
+
+table.rule("std.correction")(lambda *args, **kwargs: _root(_variance(*args, **kwargs), 2))
+
+
+@table.rule("linalg_vector_norm")
+@in_float32
+def _norm(
+    x: Array, order: float = 2, dims: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Array:
+    if order <= 0 or order == float("inf"):
+        return jnp.linalg.vector_norm(x, ord=order, axis=_axes(x, dims), keepdims=keepdim)
+    size = jnp.where(x == 0, 0, jnp.abs(x))
+    return _root(jnp.sum(size**order, _axes(x, dims), keepdims=keepdim), order)
+
+
+@table.rule("_weight_norm")
+@in_float32
+def _weight_norm(direction: Array, size: Array, dim: int = 0) -> Array:
+    others = [axis for axis in range(direction.ndim) if axis != dim]
+    return direction * (size / _norm(direction, 2, others, keepdim=True))
+
+
+@table.rule("cumsum")
+def _cumulative_sum(x: Array, dim: int, *, result: Result, dtype: Any = None) -> Array:
+    return jnp.cumsum(widen(x.astype(result.dtype)), dim)
+
+
+@table.rule("cumprod")
+def _cumulative_product(x: Array, dim: int, *, result: Result, dtype: Any = None) -> Array:
+    return jnp.cumprod(widen(x.astype(result.dtype)), dim)
+
+
+@table.rule("sort")
+def _sort(x: Array, dim: int = -1, descending: bool = False, stable: Any = None) -> list[Array]:
+    order = jnp.argsort(x, dim, descending=descending)
+    return [jnp.take_along_axis(x, order, dim), order]
+
+
+@table.rule("topk")
+def _top(x: Array, k: int, dim: int = -1, largest: bool = True, ordered: bool = True) -> Any:
+    if largest:
+        return lax.top_k(x, k, axis=dim % x.ndim)
+    return [lax.slice_in_dim(part, 0, k, axis=dim) for part in _sort(x, dim)]

@@ -1,6 +1,7 @@
 """Low-precision training and quantization for JAX."""
 # ruff: noqa: F401
 
+from roundel.arrays.files import load, save
 from roundel.arrays.qarray import QArray, decode, encode
 from roundel.arrays.quantize import Quantizer, quantize
 from roundel.formats.base import Format

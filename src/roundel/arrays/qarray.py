@@ -125,17 +125,6 @@ def is_qarray(x: Any) -> bool:
     return isinstance(x, QArray)
 
 
-def describe(array: QArray) -> dict[str, Any]:
-    """What a file has to say of a QArray besides its parts, ready for JSON."""
-    return {
-        "version": LAYOUT_VERSION,
-        "format": str(array.format),
-        "shape": list(array.item_shape),
-        "dtype": array.dtype.name,
-        "axis": array.axis,
-    }
-
-
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _encode(x: Array, key: Array | None, format: Format, rounding: Rounding, axis: Axis) -> QArray:
     on_grid, scales, _ = grid.snap(x, format, rounding, key, axis)

@@ -110,7 +110,7 @@ def _owning_the_step(
         if wide_rules is None:
             return None
         pairs = leafwise.shadow_quantizers(narrow_rules, wide_rules, values)
-        leaves, structure = jax.tree.flatten(values)
+        leaves, structure = jax.tree.flatten(leafwise.unboxed(values))
         return structure.unflatten(map(keep, pairs, noise.keys(len(leaves), _WIDE), leaves))
 
     def init(params: optax.Params) -> GridState:
@@ -148,7 +148,7 @@ def read_wide(params: Any, wide: Any) -> Any:
     if wide is None:
         return widen(params)
     leaves, structure = jax.tree.flatten(widen(params))
-    stored = structure.flatten_up_to(wide)
+    stored = jax.tree.structure(leafwise.unboxed(params)).flatten_up_to(wide)
     return structure.unflatten(
         x if s is None else decode(s) for x, s in zip(leaves, stored, strict=True)
     )

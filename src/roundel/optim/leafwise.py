@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jaxtyping import Array
 
 from roundel.arrays import grid, noise
@@ -42,8 +43,7 @@ class NoiseState(NamedTuple):
 
     def keys(self, leaves: int, purpose: int = 0) -> list[Array]:
         """This step's key for each leaf."""
-        key, count = jax.tree.leaves((self.key, self.count))  # nnx puts each in a box.
-        return list(_leaf_keys(key, count, jnp.uint32(purpose), jnp.arange(leaves)))
+        return list(_leaf_keys(self.key, self.count, jnp.uint32(purpose), jnp.arange(leaves)))
 
 
 @jax.jit
@@ -111,6 +111,15 @@ def widen(tree: Any) -> Any:
     return jax.tree.map(
         lambda x: x.astype(jnp.float32) if jnp.result_type(x) in halves else x, tree
     )
+
+
+def unboxed(tree: Any) -> Any:
+    """Without nnx's variables. `nnx.Optimizer` would turn a QArray inside one into a dict."""
+
+    def is_box(node: Any) -> bool:
+        return isinstance(node, nnx.Variable)
+
+    return jax.tree.map(lambda x: x.get_value() if is_box(x) else x, tree, is_leaf=is_box)
 
 
 def require_params(params: Any, who: str) -> None:

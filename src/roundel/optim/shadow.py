@@ -157,7 +157,8 @@ def _shadows(opt_state: optax.OptState) -> list[ShadowState | GridState]:
     def is_shadow(node: Any) -> bool:
         return isinstance(node, ShadowState | GridState)
 
-    found = [node for node in jax.tree.leaves(opt_state, is_shadow) if is_shadow(node)]
+    nodes = jax.tree.leaves(leafwise.unboxed(opt_state), is_shadow)
+    found = [node for node in nodes if is_shadow(node)]
     if not found:
         raise ValueError(
             "This optimizer state holds no shadow. Pass the state of an optimizer that has one, "

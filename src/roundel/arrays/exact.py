@@ -51,6 +51,15 @@ def ldexp(x: Array, exponent: Array) -> Array:
     return from_bits(bits | sign)
 
 
+def computed_once(x: Array) -> Array:
+    """Keep XLA from redoing the arithmetic behind `x` for each element that it is broadcast to.
+
+    On a CPU, fusion ignores barriers, but it stops at a reduction.
+    """
+    twice = lax.optimization_barrier(jnp.broadcast_to(to_bits(x), (2, *x.shape)))
+    return lax.bitcast_convert_type(twice.max(0), x.dtype)
+
+
 def divide(numerator: Array, denominator: Array | float) -> Array:
     """A correctly rounded quotient, with 0 / anything = 0."""
     # XLA multiplies by the reciprocal of a broadcast divisor. This one is no broadcast.

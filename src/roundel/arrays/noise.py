@@ -1,4 +1,4 @@
-"""Uniform noise from a hash of (key, element index).
+"""Uniform noise from a hash of (key, row, column).
 
 JAX's generators cost many times more than the rounding that they would feed. A hash fuses into
 the same loop, and its bits do not depend on layout, sharding or device.
@@ -13,7 +13,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from roundel.arrays import exact
+
 _GOLDEN = np.uint32(0x9E3779B9)
+_ROWS_WORTH_A_TABLE = 4
 # The multipliers of a low-bias 32-bit xorshift-multiply hash.
 _FIRST, _SECOND = np.uint32(0x21F0AAAD), np.uint32(0x735A2D97)
 
@@ -40,17 +43,23 @@ def fold(key: Any, number: int | Array) -> Array:
 
 
 def uniform(key: Any, shape: tuple[int, ...]) -> Array:
-    """Multiples of 2^-24 in [0, 1). The pattern repeats after 2^32 elements."""
-    offset, salt = lax.optimization_barrier(tuple(fold(key, 0)))
-    index = jnp.zeros(shape, jnp.uint32)
-    for axis in range(len(shape)):
-        stride = np.uint32(math.prod(shape[axis + 1 :]) * int(_GOLDEN) % 2**32)
-        index += lax.broadcasted_iota(jnp.uint32, shape, axis) * stride
-    state = index + offset
-    state = (state ^ (state >> 16)) * _FIRST
-    # Without the salt, two keys would give shifted copies of one sequence.
-    state = (state ^ (state >> 15) ^ salt) * _SECOND
-    return (state >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24
+    """Multiples of 2^-24 in [0, 1): the top bits of (a row's odd hash) * (a column's hash).
+
+    An odd multiplier permutes the 32-bit words, so each row is as random as the columns' hashes,
+    and any two rows are related by a multiplier that is itself random. It costs one multiply.
+    """
+    rows, columns = math.prod(shape[:-1]), math.prod(shape[-1:])
+    row_hash = _hashes(fold(key, 0), rows).reshape(*shape[:-1], 1) | np.uint32(1)
+    column_hash = _hashes(fold(key, 1), columns)
+    if rows >= _ROWS_WORTH_A_TABLE:
+        column_hash = exact.computed_once(column_hash)
+    words = (row_hash * jnp.broadcast_to(column_hash, (*shape[:-1], columns))).reshape(shape)
+    return (words >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24
+
+
+def _hashes(key: Array, count: int) -> Array:
+    # Two rounds, or else two keys would give shifted copies of one sequence.
+    return _mix(_mix(lax.iota(jnp.uint32, count) + key[0]) ^ key[1])
 
 
 def _mix(word: Array) -> Array:

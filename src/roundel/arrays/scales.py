@@ -117,8 +117,7 @@ class Units:
         return self.blocking.expand(self.scales.zero_point.astype(jnp.float32))
 
     def _spread(self, *per_block: Array) -> list[Array]:
-        # The barrier keeps a block's arithmetic from being redone for each of its elements.
-        return [self.blocking.expand(entry) for entry in lax.optimization_barrier(per_block)]
+        return [self.blocking.expand(exact.computed_once(entry)) for entry in per_block]
 
 
 def _factors(codes: Array, power: int) -> tuple[Array, Array]:

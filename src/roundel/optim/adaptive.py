@@ -9,6 +9,8 @@ import optax
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
+from roundel.optim.leafwise import require_params
+
 
 def scale_by_adam(
     b1: ArrayLike, b2: ArrayLike, eps: ArrayLike, bias_correction: bool, amsgrad: bool
@@ -40,8 +42,7 @@ def scale_by_capped_trust_ratio(max_weight_norm: ArrayLike) -> optax.GradientTra
         return update * jnp.where(undefined, 1, weight_norm / update_norm)
 
     def update(updates: Any, params: Any) -> Any:
-        if params is None:
-            raise ValueError("lamb needs the weights: call update(grads, state, params).")
+        require_params(params, "lamb")
         return jax.tree.map(scaled, updates, params)
 
     return optax.stateless(update)

@@ -10,7 +10,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from roundel.optim.hyperparams import Hyperparam, check_hyperparam, version, with_hyperparams
-from roundel.optim.precision import check_dtypes, in_float32, update_if, widen
+from roundel.optim.leafwise import widen
+from roundel.optim.precision import check_dtypes, in_float32, update_if
 from roundel.rules import Rules, RulesLike, as_rules
 
 

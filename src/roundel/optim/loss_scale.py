@@ -21,7 +21,8 @@ from roundel.optim.hyperparams import (
     store_variables,
     version,
 )
-from roundel.optim.precision import in_float32, update_if, widen
+from roundel.optim.leafwise import widen
+from roundel.optim.precision import in_float32, update_if
 
 
 class LossScaleState(NamedTuple):

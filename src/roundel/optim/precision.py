@@ -10,16 +10,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-
-def widen(tree: Any) -> Any:
-    """Cast the floats that are narrower than float32 up to it."""
-
-    def one(x: Any) -> Any:
-        dtype = jnp.result_type(x)
-        narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
-        return x.astype(jnp.float32) if narrow else x
-
-    return jax.tree.map(one, tree)
+from roundel.optim.leafwise import widen
 
 
 def in_float32(inner: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:

@@ -23,7 +23,7 @@ class CombinedState(NamedTuple):
     trace_scale: Array
     started: Array
     micro_step: Array
-    carry: Array
+    carry: tuple[Array, Array]
     """What the last update left for the next: its momentum, and its dampened weight decay."""
     gradient_sum: optax.Updates | None
     """For Nesterov's look-ahead only."""
@@ -75,8 +75,8 @@ def scale_by_combined_velocity(
         dampened = dampen_first_step | jnp.logical_and(started, momentum != 0)
         return jnp.where(dampened, 1 - dampening, 1)
 
-    def carry(started: ArrayLike) -> Array:
-        return jnp.array([momentum, gain(started) * weight_decay], float)
+    def carry(started: ArrayLike) -> tuple[Array, Array]:
+        return jnp.array(momentum, float), jnp.array(gain(started) * weight_decay, float)
 
     def init(params: optax.Params) -> CombinedState:
         return CombinedState(
@@ -93,7 +93,7 @@ def scale_by_combined_velocity(
         zeros = optax.tree.zeros_like(updates)
         weights, _ = decayed.update(zeros, decayed.init(zeros), params)
         # Decaying now, not after the last update, reads the weights as any wrapper left them.
-        kept, decay = jnp.where(first, state.carry, jnp.array([1.0, 0.0]))
+        kept, decay = optax.tree.where(first, state.carry, (1.0, 0.0))
         share = gain(state.started) / divisor
         velocity = jax.tree.map(
             lambda c, w, g: kept / state.trace_scale * c + decay * w + share * g,

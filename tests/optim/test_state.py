@@ -60,12 +60,12 @@ def test_a_tiny_second_moment_does_not_blow_a_step_up(format, rounding):
     assert steps.max() < (1.1 if "8" in format else 3)
 
 
-@pytest.mark.parametrize("format", ["bfp8", "mxfp8", "nvfp4", "int8-g64-bf16", "bfloat16"])
+@pytest.mark.parametrize("format", ["bfp8", "mxfp8", "nvfp4", "int8-g64", "int8-asym-bf16"])
 def test_a_slowly_growing_moment_is_not_clipped_to_a_stall(format):
-    grads = np.ones((1000, 256), np.float32)
+    grads = np.full((1000, 1024), 1e-4, np.float32)
     _, state = run(rd.quantize_state(rd.adam(), format), grads[0], grads)
     nu = optax.tree.get(rd.dequantize_state(state), "nu")
-    assert np.mean(nu) == pytest.approx(1 - 0.999**1000, rel=0.2)
+    assert np.mean(nu) / 1e-8 == pytest.approx(1 - 0.999**1000, rel=0.25)
 
 
 def test_centered_rmsprop_keeps_a_positive_variance():

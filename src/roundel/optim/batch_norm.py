@@ -35,7 +35,8 @@ def reestimate_batch_norm(
             f"Pass a linen module and its variables, or *nnx.split(model), not {type(model)}."
         )
     measure = jax.jit(functools.partial(_in_linen if is_linen else _in_nnx, model, options))
-    average, samples = None, 0
+    average: Any = None
+    samples = 0
     for batch in batches:
         size = len(jax.tree.leaves(batch)[0])
         if size:

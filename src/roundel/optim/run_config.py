@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from roundel.optim.hyperparams import find_nodes, set_hyperparams, variable, ver
 from roundel.optim.leafwise import require_params, widen
 from roundel.rules import leaf_names
 
-_Transformation = optax.GradientTransformation
+_Transformation: TypeAlias = optax.GradientTransformation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,7 +120,7 @@ class RunConfig(Config):
         return self.warmup_epochs + self.n_epochs - step // self._epoch_steps
 
     def epoch_label(self, step: Any) -> str:
-        """The epoch that holds an update: `[001/300]` follows warm-up, which ends in `[000/300]`."""
+        """The epoch that holds an update. Warm-up ends with `[000/300]`; `[001/300]` follows."""
         number = int(step) // self._epoch_steps + 1 - self.warmup_epochs
         return f"[{number:0{len(str(self.n_epochs)) + (number < 0)}d}/{self.n_epochs}]"
 
@@ -180,7 +180,9 @@ class RunConfig(Config):
         if len(found) != 1 or found[0].ema is None:
             raise ValueError("This state holds no EMA. Pass the state of config.optimizer().")
         leaves, structure = jax.tree.flatten(params)  # nnx boxes the two differently.
-        return structure.unflatten(optax.tree.cast_like(jax.tree.leaves(found[0].ema), leaves))
+        return jax.tree.unflatten(
+            structure, optax.tree.cast_like(jax.tree.leaves(found[0].ema), leaves)
+        )
 
     def evaluations(
         self,
@@ -242,7 +244,7 @@ class RunConfig(Config):
                     f"{did_you_mean(key, sorted(parts))} The names begin: {', '.join(names[:4])}."
                 )
         decayed = [not any(key in name for key in keys) for name in names]
-        return jax.tree.structure(params).unflatten(decayed)
+        return jax.tree.unflatten(jax.tree.structure(params), decayed)
 
 
 def _first_samples(batches: Iterable[Any], count: int) -> Iterator[Any]:

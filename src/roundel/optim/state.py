@@ -1,29 +1,23 @@
 """Any optimizer's state, stored between steps as codes."""
 
 import enum
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array
 
-from roundel.arrays import grid
-from roundel.arrays.blocking import Axis, Blocking
-from roundel.arrays.elements import top_exponent
-from roundel.arrays.qarray import QArray, decode
-from roundel.arrays.quantize import Quantizer
-from roundel.arrays.scales import fit_scales
-from roundel.formats.scaled import FloatScaling, Int, PowerOfTwoScaling, ScaledFormat
+from roundel.arrays.qarray import QArray
+from roundel.formats.scaled import Int
 from roundel.optim import leafwise
 from roundel.optim.gradients import check_optimizer
 from roundel.optim.hyperparams import map_nodes
 from roundel.optim.leafwise import FormatOrRules, NoiseState
 from roundel.optim.precision import in_float32
 from roundel.optim.shadow import ShadowState
-from roundel.rounding import Rounding, needs_noise, stochastic
+from roundel.optim.state_codes import Codes, RootCodes, decode_buffer, encode_buffer
+from roundel.rounding import Rounding, stochastic
 
 EIGHT_BITS = Int(8, 64, full_range=False, scale_dtype="float32")
 _STREAM = 4
@@ -35,18 +29,6 @@ _SECOND_MOMENTS_OF = {
     "ScaleBySM3State": ("mu",),
 }
 _WEIGHTS_OF = {"GridState": ("wide",), "RunState": ("ema",)}
-
-
-class Codes(NamedTuple):
-    """A buffer as it is stored."""
-
-    codes: QArray
-
-
-class RootCodes(NamedTuple):
-    """A second moment, stored as its square root, which needs half of the range."""
-
-    root: QArray
 
 
 class QuantizedState(NamedTuple):
@@ -94,21 +76,25 @@ def quantize_state(
         roles = jax.tree.leaves(_roles(state, named))
         chosen = [i for i, role in enumerate(roles) if role is not _Role.KEPT]
         buffers = [None if r is _Role.KEPT else x for r, x in zip(roles, leaves, strict=True)]
-        quantizers = leafwise.leaf_quantizers(rules, structure.unflatten(buffers))
+        quantizers = leafwise.leaf_quantizers(rules, jax.tree.unflatten(structure, buffers))
         for i, quantizer, key in zip(chosen, quantizers, noise.keys(len(chosen)), strict=True):
             if quantizer is not None:
-                leaves[i] = _encode(quantizer, roles[i], leaves[i], key)
-        return QuantizedState(structure.unflatten(leaves), noise.advance())
+                leaves[i] = encode_buffer(
+                    quantizer, roles[i] is _Role.SECOND_MOMENT, leaves[i], key
+                )
+        return QuantizedState(jax.tree.unflatten(structure, leaves), noise.advance())
 
     def init(params: optax.Params) -> QuantizedState:
-        state = inner.init(params)
+        state = inner.init(leafwise.unboxed(params))
         fields = {getattr(k, "name", None) for p, _ in jax.tree.leaves_with_path(state) for k in p}
         if missing := [name for name in named if name not in fields]:
             raise ValueError(f"second_moments names {missing}, which the optimizer's state lacks.")
         return store(state, NoiseState.start(seed, _STREAM))
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        updates, inner_state = inner.update(updates, _load(state), params, **extra)
+        grads, params = leafwise.unboxed((updates, params))
+        steps, inner_state = inner.update(grads, _load(state), params, **extra)
+        updates = jax.tree.unflatten(jax.tree.structure(updates), jax.tree.leaves(steps))
         return updates, store(inner_state, state.noise)
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -121,10 +107,7 @@ def dequantize_state(state: optax.OptState) -> Any:
 
 def _load(state: QuantizedState) -> Any:
     def values(node: Any) -> Any:
-        if isinstance(node, RootCodes):
-            root = decode(node.root)
-            return root * jnp.abs(root)
-        return decode(node.codes) if isinstance(node, Codes) else node
+        return node if isinstance(node, QuantizedState) else decode_buffer(node)
 
     kinds = Codes | RootCodes | QuantizedState
     return _shift_mean_squares(map_nodes(values, state.inner, kinds), 1)
@@ -175,45 +158,3 @@ def _shift_mean_squares(state: Any, sign: int) -> Any:
         return node._replace(nu=nu)
 
     return jax.tree.map(shift, state, is_leaf=lambda x: is_centered(x) or _is_stored(x))
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _encode(quantizer: Quantizer, role: _Role, x: Array, key: Array) -> Codes | RootCodes:
-    format, axis, dtype = quantizer.format, _unpadded_axis(quantizer, x.shape), x.dtype
-    x, rounding, scales = x.astype(jnp.float32), quantizer.rounding, None
-    if role is _Role.SECOND_MOMENT:
-        x, rounding = jnp.copysign(jnp.sqrt(jnp.abs(x)), x), _never_to_zero(rounding)
-    if isinstance(format, ScaledFormat):
-        scales = fit_scales(format, x * _headroom(format), Blocking.of(format, x.shape, axis))
-    on_grid, scales, _ = grid.snap(x, format, rounding, key, axis, scales)
-    stored = QArray.from_elements(on_grid, scales, format, axis, dtype)
-    return RootCodes(stored) if role is _Role.SECOND_MOMENT else Codes(stored)
-
-
-def _never_to_zero(rounding: Rounding) -> Rounding:
-    def rounded(position: Array, noise: Array) -> Array:
-        integer = rounding(position, noise=noise) if needs_noise(rounding) else rounding(position)
-        return jnp.where(integer == 0, jnp.sign(position), integer)
-
-    return rounded
-
-
-def _headroom(format: ScaledFormat) -> float:
-    """How far past a block's largest value its scale must reach for that value not to be clipped.
-
-    A moment grows by a small part at each step. If the part is clipped off, it never grows.
-    """
-    scaling = format.scaling
-    if isinstance(scaling, PowerOfTwoScaling):
-        binade_end = 2.0 ** (top_exponent(format.element) + 1)
-        return 1.0 if scaling.rule == "ceil" else binade_end / format.element.max
-    dtype = scaling.dtype if isinstance(scaling, FloatScaling) else "float8_e4m3fn"
-    return 1.0 + float(jnp.finfo(dtype).eps) / 2
-
-
-def _unpadded_axis(quantizer: Quantizer, shape: tuple[int, ...]) -> Axis:
-    """Runs go on across rows where a row would end in a short one, with a scale of its own."""
-    block = getattr(quantizer.format, "block", None)
-    if quantizer.axis == -1 and isinstance(block, int) and shape[-1] % block:
-        return tuple(range(len(shape)))
-    return quantizer.axis

@@ -1,0 +1,104 @@
+"""Encoding a buffer that changes by a small part of itself at each step.
+
+`encode` would not do. It may clip a block's largest value, and it rounds scales to nearest. Either
+takes a step's small growth away again, so a second moment stalls, and Adam's steps grow instead.
+"""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from roundel.arrays import elements, grid, noise
+from roundel.arrays.blocking import Axis, Blocking
+from roundel.arrays.qarray import QArray, decode
+from roundel.arrays.quantize import Quantizer
+from roundel.arrays.scales import Scales, fit_scales
+from roundel.formats.elements import NAMED_FLOATS
+from roundel.formats.scaled import FloatScaling, PowerOfTwoScaling, Scaled, ScaledFormat
+from roundel.rounding import Rounding, needs_noise
+
+
+class Codes(NamedTuple):
+    """A buffer as it is stored."""
+
+    codes: QArray
+
+
+class RootCodes(NamedTuple):
+    """A second moment, stored as its square root, which needs half of the range."""
+
+    root: QArray
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def encode_buffer(
+    quantizer: Quantizer, is_second_moment: bool, x: Array, key: Array
+) -> Codes | RootCodes:
+    format, axis, dtype = quantizer.format, _unpadded_axis(quantizer, x.shape), x.dtype
+    x, rounding = x.astype(jnp.float32), quantizer.rounding
+    if is_second_moment:
+        x, rounding = jnp.copysign(jnp.sqrt(jnp.abs(x)), x), _never_to_zero(rounding)
+    unrounded, scales, stored_scales = format, None, None
+    if isinstance(format, ScaledFormat):
+        blocking = Blocking.of(format, x.shape, axis)
+        unrounded, scales, stored_scales = _fit(format, x, blocking, quantizer.rounding, key)
+    on_grid = grid.snap(x, unrounded, rounding, key, axis, scales).elements
+    stored = QArray.from_elements(on_grid, stored_scales, format, axis, dtype)
+    return RootCodes(stored) if is_second_moment else Codes(stored)
+
+
+def decode_buffer(stored: Codes | RootCodes) -> Array:
+    values = decode(stored[0])
+    return values * jnp.abs(values) if isinstance(stored, RootCodes) else values
+
+
+def _fit(
+    format: Any, x: Array, blocking: Blocking, rounding: Rounding, key: Array
+) -> tuple[ScaledFormat, Scales, Scales]:
+    """The format and scales to round the elements under, and the scales to store.
+
+    A narrow float scale is rounded apart from its elements, so that their product has no bias.
+    """
+    scaling = format.scaling
+    if isinstance(scaling, PowerOfTwoScaling):
+        headroom = 2.0 ** (elements.top_exponent(format.element) + 1) / format.element.max
+        scales = fit_scales(format, x if scaling.rule == "ceil" else x * headroom, blocking)
+        return format, scales, scales
+    if isinstance(scaling, FloatScaling) and scaling.dtype == "float32":
+        scales = fit_scales(format, x, blocking)
+        return format, scales, scales
+    if isinstance(scaling, FloatScaling):
+        unrounded = dataclasses.replace(format, scale_dtype="float32")
+        narrow, tensor = NAMED_FLOATS[scaling.dtype], None
+    else:
+        unrounded = Scaled(format.element, format.block)
+        narrow, tensor = NAMED_FLOATS["fp8_e4m3"], fit_scales(format, x, blocking).tensor
+    scales, unit = fit_scales(unrounded, x, blocking), 1.0 if tensor is None else tensor
+    size = jnp.clip(jnp.abs(scales.block / unit), narrow.smallest, narrow.max)
+    block = jnp.copysign(size, scales.block)
+    rounded = grid.snap(block, narrow, rounding, noise.fold(key, 1), -1).elements
+    if isinstance(scaling, FloatScaling):
+        stored = scales._replace(block=rounded.astype(scaling.dtype))
+    else:
+        stored = Scales(elements.to_codes(narrow, rounded).astype(jnp.uint8), tensor=tensor)
+    return unrounded, scales._replace(block=block * unit), stored
+
+
+def _never_to_zero(rounding: Rounding) -> Rounding:
+    def rounded(position: Array, noise: Array) -> Array:
+        integer = rounding(position, noise=noise) if needs_noise(rounding) else rounding(position)
+        return jnp.where(integer == 0, jnp.sign(position), integer)
+
+    return rounded
+
+
+def _unpadded_axis(quantizer: Quantizer, shape: tuple[int, ...]) -> Axis:
+    """Runs go on across rows where a row would end in a short one, with a scale of its own."""
+    block = getattr(quantizer.format, "block", None)
+    if quantizer.axis == -1 and isinstance(block, int) and shape[-1] % block:
+        return tuple(range(len(shape)))
+    return quantizer.axis

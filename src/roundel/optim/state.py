@@ -89,6 +89,8 @@ def quantize_state(
         fields = {getattr(k, "name", None) for p, _ in jax.tree.leaves_with_path(state) for k in p}
         if missing := [name for name in named if name not in fields]:
             raise ValueError(f"second_moments names {missing}, which the optimizer's state lacks.")
+        # Under jit, XLA would encode these zeros while compiling, at seconds for each megabyte.
+        state = jax.tree.map(jax.lax.optimization_barrier, state)
         return store(state, NoiseState.start(seed, _STREAM))
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:

@@ -1,1 +1,5 @@
-__all__: list[str] = []
+"""Quantizing the products of any JAX function, and reporting where precision matters."""
+
+from roundel.rewrite.matmuls import quantize_matmuls
+
+__all__ = ["quantize_matmuls"]

@@ -1,0 +1,108 @@
+"""Backward products that a function holds itself: in its custom rules, or from its own `jax.grad`.
+
+Each is paired with the forward product that it differentiates, and follows that one's recipe.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend.core.primitives import conv_general_dilated_p
+from jaxtyping import Array
+
+from roundel.arrays import noise
+from roundel.arrays.quantize import Quantizer
+from roundel.ops.product import FORWARD, INPUT_GRAD, WEIGHT_GRAD, prepare
+from roundel.ops.recipe import Operand, Pass, Recipe
+from roundel.rewrite.origins import Flow, Origin, is_weight, shape_of
+from roundel.rewrite.sites import Site, as_float
+
+_RECOMPUTED = "rematted_computation"
+JAX_SCOPES = (_RECOMPUTED, "checkpoint")
+
+
+def recognise(
+    site: Site,
+    origins: Sequence[Origin],
+    stack: Sequence[Any],
+    before: Sequence[Site],
+    forward_rule: Sequence[Site],
+) -> Site:
+    """The site as a backward one, if it is; then its `weight_side` is not the cotangent's."""
+    marks = [s.name for s in stack if s.name in ("transpose", _RECOMPUTED)]
+    in_rule = Flow.COTANGENT in origins
+    if not in_rule and (forward_rule or marks[-1:] != ["transpose"]):
+        return site
+    origin = _counterpart(site, forward_rule if in_rule else before)
+    if origin is None:
+        return site
+    convolves = site.eqn.primitive is conv_general_dilated_p
+    shapes = [shape_of(var) for var in (*site.eqn.invars, *site.eqn.outvars)]
+    if in_rule:
+        other = 1 - origins.index(Flow.COTANGENT)
+    elif any(map(is_weight, origins)):
+        other = int(is_weight(origins[1]))
+    elif convolves:
+        other = int(shapes[2] != origin.shapes[1])
+    else:  # JAX puts the cotangent first; a rule that a person wrote may not.
+        other = int(shapes[0] == origin.shapes[2] or shapes[1] != origin.shapes[2])
+    by_weight = is_weight(origins[other]) if origin.weight else shapes[other] == origin.shapes[1]
+    return dataclasses.replace(
+        site,
+        names=origin.names,
+        weight=origin.weight,
+        weight_side=1 if convolves else other,
+        stage=INPUT_GRAD if by_weight else WEIGHT_GRAD,
+        origin=origin,
+        cotangent_side=1 - other,
+    )
+
+
+def quantized(site: Site, lhs: Array, rhs: Array, recipe: Recipe, key: Any) -> Array:
+    """A backward site's product, under the pass of `recipe` that it stands for."""
+    if site.stage == INPUT_GRAD:
+        spec, firsts = recipe.input_grad, (None, recipe.forward.right)
+    else:
+        spec, firsts = recipe.weight_grad, (recipe.input_grad.left, recipe.forward.left)
+    operands: list[Any] = [lhs, rhs]
+    fresh: list[Operand] = [None, None]
+    sides = (site.cotangent_side, 1 - site.cotangent_side)
+    for side, operand, first in zip(sides, (spec.left, spec.right), firsts, strict=True):
+        if operand != "reuse":
+            fresh[side] = operand
+        elif first is not None:
+            operands[side] = _earlier_copy(site, side, first, operands[side], key)
+    # Differentiated once more, it rounds its own cotangent and keeps these operands.
+    again = Pass(recipe.input_grad.left, fresh[0] if spec.hadamard else "reuse")
+    if not any(isinstance(operand, Quantizer) for operand in (*fresh, again.left)):
+        dtypes = (lhs.dtype, rhs.dtype)
+        return site.plain(*(x.astype(dtype) for x, dtype in zip(operands, dtypes, strict=True)))
+    own = Recipe(Pass(*site.ordered(fresh), spec.hadamard), again, again)
+    return site.quantized(operands[0], operands[1], own, key)
+
+
+def _earlier_copy(site: Site, side: int, quantizer: Operand, x: Array, key: Any) -> Array:
+    """The pass that made the copy summed over the axes that this product keeps."""
+    stage = INPUT_GRAD if side == site.weight_side else WEIGHT_GRAD
+    key = None if key is None else noise.fold(key, 2**16)
+    return prepare(site.operation, stage, Pass(None, quantizer), [as_float(x)] * 2, key)[1]
+
+
+def _counterpart(site: Site, candidates: Sequence[Site]) -> Site | None:
+    """A gradient has the arrays of its product in another order, and often the same source."""
+
+    def sizes(each: Site) -> list[int]:
+        return sorted(math.prod(shape) for shape in each.shapes)
+
+    alike = [
+        each
+        for each in candidates
+        if each.stage == FORWARD
+        and each.eqn.primitive is site.eqn.primitive
+        and sizes(each) == sizes(site)
+        and (not site.weight or each.names == site.names)
+    ]
+    source = site.eqn.source_info.traceback
+    twins = [each for each in alike if each.eqn.source_info.traceback is source]
+    return (twins or alike or [None])[-1]

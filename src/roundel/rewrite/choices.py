@@ -1,0 +1,98 @@
+"""Which recipe each site follows, and why one follows none."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from roundel.arrays.quantize import Quantizer
+from roundel.ops.conv import Convolution
+from roundel.ops.names import as_recipe
+from roundel.ops.recipe import Pass, Recipe
+from roundel.rewrite.plan import is_quantized_already
+from roundel.rewrite.sites import Site
+from roundel.rules import Rules, as_rules
+
+
+class Decision(NamedTuple):
+    """The recipe as it applies at one site, and the words for it in a report."""
+
+    recipe: Recipe | None
+    label: str
+
+
+def recipe_rules(recipe_or_rules: Any) -> Rules[Recipe | None]:
+    return as_rules(recipe_or_rules).map(lambda value: None if value is None else as_recipe(value))
+
+
+def check(rules: Rules[Recipe | None], sites: Sequence[Site]) -> None:
+    """Refuse rules that miss a site or match none, and recipes that would change nothing."""
+    rules.resolve(list(dict.fromkeys(name for site in sites for name in site.names)))
+    if any([decide(rules, site).recipe or site.stored for site in sites]):
+        return
+    asked = [recipe for _, recipe in rules.pairs if recipe is not None]
+    if sites and asked and all(map(_needs_a_weight, asked)):
+        raise ValueError(
+            f"The recipe {asked[0]} quantizes weights only, but no product takes one from the "
+            "first argument. Pass the weights there, as in fn(params, x), not through a closure."
+        )
+
+
+def decide(rules: Rules[Recipe | None], site: Site) -> Decision:
+    """What the rules say of a site."""
+    recipes = [_recipe_of(rules, name) for name in site.names]
+    if any(recipe != recipes[0] for recipe in recipes) and not is_quantized_already(site.eqn):
+        raise ValueError(
+            f"The model joins {site.path} into one operand, but the rules give them different "
+            "recipes. Give them all the same one."
+        )
+    return adapt(recipes[0], site)
+
+
+def adapt(recipe: Recipe | None, site: Site) -> Decision:
+    """A recipe, less the parts that have nothing to do at this site."""
+    if is_quantized_already(site.eqn):
+        return Decision(None, "its own recipe")
+    if site.is_integer:
+        return Decision(None, "exact: integers")
+    codes = f"codes in {site.stored}"
+    if recipe is None:
+        return Decision(None, codes if site.stored else "float: by rule")
+    if site.obstacle:
+        raise ValueError(
+            f"The product at {site.path} is computed {site.obstacle}, which cannot be quantized. "
+            f"To leave it as it is, put the rule ({site.names[0]!r}, None) first."
+        )
+    if _needs_a_weight(recipe) and not site.weight:
+        return Decision(None, "float: no weight")
+    if _needs_a_weight(recipe) and site.stored:
+        return Decision(None, codes)
+    if isinstance(operation := site.operation, Convolution):
+        try:
+            operation.check(recipe)
+        except ValueError as error:
+            raise ValueError(f"At {site.path}: {error}") from None
+    if site.stored:
+        return Decision(_keeping_the_weight(recipe), f"{recipe}, {codes}")
+    return Decision(recipe, str(recipe))
+
+
+def _recipe_of(rules: Rules[Recipe | None], name: str) -> Recipe | None:
+    index = rules.first_match(name)
+    if index is None:  # Only a product in a custom rule is first seen this late.
+        raise ValueError(
+            f"No rule covers {name!r}, a product in a custom derivative. End the rules with a "
+            'pattern for the rest, such as ("*", None).'
+        )
+    return rules.pairs[index][1]
+
+
+def _needs_a_weight(recipe: Recipe) -> bool:
+    weights = (recipe.forward.right, recipe.input_grad.right)
+    return len(recipe.quantizers) == sum(isinstance(each, Quantizer) for each in weights)
+
+
+def _keeping_the_weight(recipe: Recipe) -> Recipe:
+    forward, input_grad = (
+        Pass(each.left, None, each.hadamard) for each in (recipe.forward, recipe.input_grad)
+    )
+    return dataclasses.replace(recipe, forward=forward, input_grad=input_grad)

@@ -1,0 +1,120 @@
+"""Replacing the products of a function that was not written for it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from jaxtyping import Array
+
+from roundel.arrays import noise
+from roundel.ops.product import FORWARD
+from roundel.ops.recipe import Recipe
+from roundel.rewrite import backward, choices
+from roundel.rewrite.interpreter import Choice, Interpreter, Product
+from roundel.rewrite.plan import plan_of
+from roundel.rewrite.sites import Site, is_plain_product
+from roundel.rewrite.tracing import trace
+from roundel.rules import RulesLike
+
+
+def quantize_matmuls(
+    fn: Callable[..., Any], recipe_or_rules: Recipe | str | RulesLike[Recipe | str | None] | None
+) -> Callable[..., Any]:
+    """`fn`, with every matmul, einsum and convolution under a recipe, forward and backward.
+
+    Args:
+      fn: called as `fn(params, *args, **kwargs)`, where `params` is a pytree or an nnx module.
+        It is traced at each call, so put `jax.jit` around the result.
+      recipe_or_rules: a `Recipe`, its name, or rules that give one (or None, for float) to each
+        weight's path in `params`. The pattern "activations" matches the products that have no
+        weight, such as attention's. A weight that is a `QArray` is not rounded again, and None
+        alone runs such a model with nothing else quantized.
+
+    Returns:
+      `fn(params, *args, rounding_key=None, **kwargs)`. A stochastic recipe needs a new
+      `rounding_key` for each step.
+
+    >>> import jax.numpy as jnp
+    >>> layer = quantize_matmuls(lambda params, x: x @ params["w"], "fixed4.2")
+    >>> layer({"w": jnp.array([[1.0], [0.6]])}, jnp.array([[0.3, 1.0]])).tolist()
+    [[0.75]]
+    """
+    check_callable(fn)
+    rules = choices.recipe_rules(recipe_or_rules)
+
+    @functools.wraps(fn, updated=())
+    def quantized(params: Any, /, *args: Any, rounding_key: Any = None, **kwargs: Any) -> Any:
+        traced = trace(fn, params, args, kwargs)
+        if recipe_or_rules is None and not any(each.stored for each in traced.inputs):
+            raise ValueError(
+                "With None for a recipe and no QArray among the arguments, nothing would be "
+                "quantized. Give a recipe, such as 'mxfp8', or encode the weights first."
+            )
+        plan = plan_of(traced)
+        choices.check(rules, plan.sites)
+
+        def choose(site: Site) -> Product | None:
+            recipe = choices.decide(rules, site).recipe
+            if recipe is not None and recipe.needs_key and rounding_key is None:
+                raise ValueError(
+                    f"The recipe {recipe} rounds at random, so this call needs a key. Pass "
+                    "rounding_key=jax.random.key(0), and a new one each step."
+                )
+            return None if recipe is None else functools.partial(_under, recipe, site)
+
+        key = None if rounding_key is None else noise.key_words(rounding_key)
+        return traced.finish(Interpreter(choose, key).run(plan, *traced.values))
+
+    # Else `inspect.signature` would give that of `fn`, which has no `rounding_key`.
+    del quantized.__wrapped__
+    return quantized
+
+
+def replace_matmuls(fn: Callable[..., Any], choose: Choice) -> Callable[..., Any]:
+    """`fn`, with each dot or convolution computed by `choose(site)(lhs, rhs, key)`.
+
+    Where `choose(site)` is None, the product stays. `key` is None without a `rounding_key`.
+    """
+
+    def replaced(params: Any, /, *args: Any, rounding_key: Any = None, **kwargs: Any) -> Any:
+        traced = trace(fn, params, args, kwargs)
+        key = None if rounding_key is None else noise.key_words(rounding_key)
+        interpreter = Interpreter(lambda s: choose(s) if is_plain_product(s.eqn) else None, key)
+        return traced.finish(interpreter.run(plan_of(traced), *traced.values))
+
+    return replaced
+
+
+def find_weights(
+    fn: Callable[..., Any], params: Any, /, *args: Any, **kwargs: Any
+) -> dict[str, tuple[int, ...] | None]:
+    """The path of each leaf of `params` that is a product's weight, with its contracted axes.
+
+    The axes are the leaf's own, in the order of `site.contracted(site.weight_side)`, less those
+    of length one. They are None if they are not whole axes of the leaf, or if two sites disagree.
+
+    >>> import jax.numpy as jnp
+    >>> params = {"w": jnp.ones((3, 2)), "b": jnp.ones(3)}
+    >>> find_weights(lambda p, x: x @ p["w"].T + p["b"], params, jnp.ones((5, 2)))
+    {'w': (1,)}
+    """
+    found: dict[str, tuple[int, ...] | None] = {}
+    for site in plan_of(trace(fn, params, args, kwargs)).sites:
+        if is_plain_product(site.eqn) and site.stage == FORWARD:
+            for view in site.weight:
+                axes = view.leaf_axes(site.contracted(site.weight_side))
+                found[view.name] = axes if found.get(view.name, axes) == axes else None
+    return found
+
+
+def check_callable(fn: Any) -> None:
+    if not callable(fn):
+        raise TypeError(
+            f"The first argument is the function, called as fn(params, *args), not {fn!r}."
+        )
+
+
+def _under(recipe: Recipe, site: Site, lhs: Array, rhs: Array, key: Any) -> Array:
+    if site.stage == FORWARD:
+        return site.quantized(lhs, rhs, recipe, key)
+    return backward.quantized(site, lhs, rhs, recipe, key)

@@ -1,0 +1,225 @@
+"""Finding the products of a jaxpr, through every level of calls, loops and branches."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jax.extend import core
+from jax.extend.core.primitives import conv_general_dilated_p
+
+from roundel.ops import product
+from roundel.rewrite import backward
+from roundel.rewrite.origins import (
+    Flow,
+    Origin,
+    View,
+    follow,
+    is_weight,
+    join,
+    rearranged,
+    shape_of,
+    views_of,
+)
+from roundel.rewrite.sites import Site, is_plain_product, is_product
+from roundel.rewrite.tracing import Traced
+
+ACTIVATIONS = "activations"
+"""The last segment in the name of a product that has no weight."""
+CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
+_CALLS = ("jit", "closed_call", "call", "remat2", "shard_map", *CUSTOM_CALLS)
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """What surrounds a jaxpr."""
+
+    stack: tuple[Any, ...] = ()
+    """JAX's name stack: scopes and transformations."""
+    repeats: int = 1
+    earlier: tuple[Site, ...] = ()
+    """In a custom backward rule, the sites of the forward rule."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Container:
+    """An equation that holds jaxprs, with a plan for each."""
+
+    plans: list["Plan"]
+    origins: list[Origin]
+    context: Context
+    first_number: int
+
+    @property
+    def sites(self) -> list[Site]:
+        return [site for plan in self.plans for site in plan.sites]
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """A jaxpr, with a step for each equation that is a product or holds a jaxpr."""
+
+    jaxpr: core.Jaxpr
+    consts: Sequence[Any]
+    steps: dict[int, Site | Container]
+    sites: list[Site]
+    results: list[Origin]
+
+
+def plan_of(traced: Traced) -> Plan:
+    """The plan of a whole function."""
+    origins: list[Origin] = [
+        Flow.ACTIVATION if x.name is None else (View.whole(x.name, x.value.shape, x.stored),)
+        for x in traced.inputs
+    ]
+    return Planner().plan(traced.jaxpr, origins, Context())
+
+
+def is_quantized_already(eqn: core.JaxprEqn) -> bool:
+    """Whether this is a call of `roundel.dot_general` or `roundel.conv_general_dilated`."""
+    return eqn.primitive.name == "jit" and (
+        eqn.params["jaxpr"].jaxpr.debug_info.func_filename == product.__file__
+    )
+
+
+class Planner:
+    """Walks jaxprs in order, and numbers their sites: first with `numbers`, then from `spare`."""
+
+    def __init__(self, numbers: Sequence[int] = (), spare: int = 0) -> None:
+        self.numbers, self.spare = numbers, spare
+        self.sites: list[Site] = []
+
+    def plan(self, jaxpr: Any, origins: Sequence[Origin], context: Context) -> Plan:
+        consts = jaxpr.consts if isinstance(jaxpr, core.ClosedJaxpr) else ()
+        jaxpr = jaxpr.jaxpr if isinstance(jaxpr, core.ClosedJaxpr) else jaxpr
+        known: dict[Any, Origin] = dict.fromkeys(jaxpr.constvars, Flow.ACTIVATION)
+        known.update(zip(jaxpr.invars, origins, strict=True))
+
+        def read(atoms: Sequence[Any]) -> list[Origin]:
+            return [Flow.CONSTANT if isinstance(x, core.Literal) else known[x] for x in atoms]
+
+        steps: dict[int, Site | Container] = {}
+        start = len(self.sites)
+        for index, eqn in enumerate(jaxpr.eqns):
+            inputs, name = read(eqn.invars), eqn.primitive.name
+            stack = (*context.stack, *eqn.source_info.name_stack.stack)
+            here = dataclasses.replace(context, stack=stack)
+            if name in (*_CALLS, "scan", "while", "cond") and not is_quantized_already(eqn):
+                number = self._next_number()
+                plans, results = self._container(eqn, inputs, here)
+                steps[index] = Container(plans, inputs, here, number)
+            elif _holds_product(eqn):
+                steps[index] = self._site(eqn, inputs, here)
+                results = [_product_origin(inputs, shape_of(var)) for var in eqn.outvars]
+            else:
+                results = follow(eqn, inputs)
+            known.update(zip(eqn.outvars, results, strict=True))
+        return Plan(jaxpr, consts, steps, self.sites[start:], read(jaxpr.outvars))
+
+    def _next_number(self) -> int:
+        count = len(self.sites)
+        return self.numbers[count] if count < len(self.numbers) else (self.spare + count) % 2**32
+
+    def _site(self, eqn: core.JaxprEqn, origins: list[Origin], context: Context) -> Site:
+        side = _weight_side(eqn, origins)
+        if is_plain_product(eqn):
+            weight = views_of(origins[side])
+        else:
+            weight = views_of(join([o for o in origins if is_weight(o)]))
+        names = tuple(dict.fromkeys(view.name for view in weight)) or (self._scope(context),)
+        site = Site(eqn, self._next_number(), names, weight, side, context.repeats)
+        if is_plain_product(eqn):
+            site = backward.recognise(site, origins, context.stack, self.sites, context.earlier)
+        self.sites.append(site)
+        return site
+
+    def _scope(self, context: Context) -> str:
+        """Linen names its scopes. Elsewhere, the module of the latest weight stands in."""
+        scopes = [s.name for s in context.stack if type(s).__name__ == "Scope"]
+        scopes = [s for s in scopes if s and "->" not in s and s not in backward.JAX_SCOPES]
+        latest = next((s for s in [*context.earlier, *self.sites][::-1] if s.weight), None)
+        if not scopes and latest is not None:
+            layer = re.sub(r"[/.](kernel|weight|embedding)$", "", latest.names[0])
+            scopes = re.findall(r"^(.+)[/.]", layer)
+        return "/".join([*scopes, ACTIVATIONS])
+
+    def _container(
+        self, eqn: core.JaxprEqn, origins: list[Origin], context: Context
+    ) -> tuple[list[Plan], list[Origin]]:
+        name, params = eqn.primitive.name, eqn.params
+        if name == "cond":
+            plans = [self.plan(branch, origins[1:], context) for branch in params["branches"]]
+            return plans, [join(each) for each in zip(*(p.results for p in plans), strict=True)]
+        if name == "scan":
+            fixed, end = params["num_consts"], params["num_consts"] + params["num_carry"]
+            context = dataclasses.replace(context, repeats=context.repeats * params["length"])
+            sliced = [rearranged(origin, lambda axes: axes[1:]) for origin in origins[end:]]
+            body, carry = self._loop(
+                params["jaxpr"], origins[:fixed], origins[fixed:end], sliced, context
+            )
+            stacked = [
+                rearranged(y, lambda axes: [None, *axes]) for y in body.results[len(carry) :]
+            ]
+            return [body], [*carry, *stacked]
+        if name == "while":
+            fixed, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+            body, carry = self._loop(
+                params["body_jaxpr"], origins[fixed:end], origins[end:], [], context
+            )
+            return [body, self.plan(params["cond_jaxpr"], origins[:fixed] + carry, context)], carry
+        if name == "shard_map":
+            shards = math.prod(params["mesh"].shape[a] for a in params["newly_manual_axes"])
+            context = dataclasses.replace(context, repeats=context.repeats * shards)
+        plan = self.plan(params.get("jaxpr") or params["call_jaxpr"], origins, context)
+        return [plan], plan.results
+
+    def _loop(
+        self,
+        body: Any,
+        fixed: list[Origin],
+        carry: list[Origin],
+        sliced: list[Origin],
+        context: Context,
+    ) -> tuple[Plan, list[Origin]]:
+        """A carry that starts as a weight, such as a learned first state, may not stay one."""
+        start = len(self.sites)
+        while True:
+            plan = self.plan(body, [*fixed, *carry, *sliced], context)
+            joined = [join(pair) for pair in zip(carry, plan.results, strict=False)]
+            # Only a change of kind counts: the views of a weight could go on changing for ever.
+            settled = [
+                old if is_weight(old) and is_weight(new) else new
+                for old, new in zip(carry, joined, strict=True)
+            ]
+            if settled == carry:
+                return plan, carry
+            carry = settled
+            del self.sites[start:]
+
+
+def _holds_product(eqn: core.JaxprEqn) -> bool:
+    return is_product(eqn) or any(map(_holds_product, _inner_equations(eqn)))
+
+
+def _inner_equations(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
+    for jaxpr in core.jaxprs_in_params(eqn.params):
+        yield from jaxpr.eqns
+
+
+def _weight_side(eqn: core.JaxprEqn, origins: Sequence[Origin]) -> int:
+    """Of two operands from `params`, the weight is the one nearer to being a whole matrix."""
+    if eqn.primitive is conv_general_dilated_p or not is_plain_product(eqn):
+        return 1
+
+    def merit(origin: Origin) -> int:
+        return max((1 + min(2, sum(map(bool, v.axes))) for v in views_of(origin)), default=0)
+
+    return int(merit(origins[1]) >= merit(origins[0]))
+
+
+def _product_origin(origins: Sequence[Origin], shape: tuple[int, ...]) -> Origin:
+    """A product of weights alone, such as a low-rank update, is a weight."""
+    if not all(map(is_weight, origins)):
+        return join([*origins, Flow.ACTIVATION])
+    return tuple(View(v.name, v.shape, (None,) * len(shape)) for v in views_of(join(origins)))

@@ -1,0 +1,153 @@
+"""One product of a traced function, and how to compute it under a recipe."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.extend.core.primitives import conv_general_dilated_p, dot_general_p
+from jaxtyping import Array
+
+from roundel.formats.base import Format
+from roundel.ops.conv import Convolution
+from roundel.ops.dot import Dot
+from roundel.ops.product import FORWARD, Bilinear, quantized_product
+from roundel.ops.recipe import Recipe
+from roundel.rewrite.origins import Weight, shape_of
+
+_OTHER_PRODUCTS = re.compile(r"(^|_)(sp)?(dot|matmul|rnn)(_|$)|^call_(exported|tf)$")
+
+
+def is_plain_product(eqn: core.JaxprEqn) -> bool:
+    return eqn.primitive in (dot_general_p, conv_general_dilated_p)
+
+
+def is_product(eqn: core.JaxprEqn) -> bool:
+    """Ragged, sparse and fused products count too, and calls to code that cannot be read."""
+    return is_plain_product(eqn) or _OTHER_PRODUCTS.search(eqn.primitive.name) is not None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Site:
+    """A product: the equation that computes it, and what its operands are."""
+
+    eqn: core.JaxprEqn
+    number: int
+    """Tells its noise from that of every other site."""
+    names: tuple[str, ...]
+    """What rules match: the paths of its weight's leaves, or else its scope."""
+    weight: Weight
+    """The leaves of `params` behind the weight operand; none in attention's products."""
+    weight_side: int
+    """Which operand a recipe treats as the weight: 0 for lhs, 1 for rhs."""
+    repeats: int
+    """How often it runs: the lengths of the scans around it, times the number of shards."""
+    stage: int = FORWARD
+    """The pass that it computes, where the function holds its own backward products."""
+    origin: "Site | None" = None
+    """The forward site whose gradient a backward site computes."""
+    cotangent_side: int = 0
+    """Which operand of a backward site is the cotangent."""
+
+    @property
+    def path(self) -> str:
+        """The names as one: what they share, with the segments that differ in braces."""
+        split = [name.split("/") for name in self.names]
+        if len({len(segments) for segments in split}) > 1:
+            return ", ".join(self.names)
+        choices = [list(dict.fromkeys(column)) for column in zip(*split, strict=True)]
+        return "/".join(c[0] if len(c) == 1 else "{" + ",".join(c) + "}" for c in choices)
+
+    @property
+    def stored(self) -> Format | None:
+        """The weight's format, if it comes straight from the codes of `QArray`s."""
+        formats = [view.stored for view in self.weight]
+        return formats[0] if formats and None not in formats else None
+
+    @property
+    def is_integer(self) -> bool:
+        operands = self.eqn.invars[:2]
+        return is_plain_product(self.eqn) and not any(_is(v, jnp.inexact) for v in operands)
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why no recipe can apply, if none can."""
+        if not is_plain_product(self.eqn):
+            return f"inside {self.eqn.primitive.name}"
+        for var in self.eqn.invars:
+            dtype = var.aval.dtype  # type: ignore[attr-defined]
+            if _is(var, jnp.complexfloating) or dtype == jnp.float64:
+                return f"in {dtype}"
+        return None
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Of the input, the weight and the result."""
+        operands = [shape_of(var) for var in self.eqn.invars[:2]]
+        return (*self.ordered((*operands, (), ())[:2]), shape_of(self.eqn.outvars[0]))
+
+    def contracted(self, side: int) -> tuple[int, ...]:
+        """The summed axes of lhs (0) or rhs (1). A kernel's are space, then input channels."""
+        numbers = self.eqn.params["dimension_numbers"]
+        if self.eqn.primitive is dot_general_p:
+            return tuple(map(int, numbers[0][side]))
+        return (*numbers[side][2:], numbers[side][1])
+
+    @property
+    def flops(self) -> int:
+        """Two for each multiply-add, over all repeats."""
+        return self.repeats * _flops(self.eqn)
+
+    @property
+    def operation(self) -> Bilinear:
+        lhs, rhs = (shape_of(var) for var in self.eqn.invars)
+        if self.eqn.primitive is conv_general_dilated_p:
+            return Convolution.of(lhs, rhs, self.eqn.params)
+        numbers = self.eqn.params["dimension_numbers"]
+        return Dot.of(len(lhs), len(rhs), numbers, ("lhs", "rhs")[self.weight_side])
+
+    def ordered(self, pair: Sequence[Any]) -> tuple[Any, Any]:
+        """(lhs, rhs) as (input, weight), or the other way round."""
+        return pair[1 - self.weight_side], pair[self.weight_side]
+
+    def plain(self, lhs: Array, rhs: Array) -> Array:
+        """The product as the function wrote it."""
+        return self.eqn.primitive.bind(lhs, rhs, **self.eqn.params)
+
+    def quantized(self, lhs: Array, rhs: Array, recipe: Recipe, key: Any = None) -> Array:
+        """The product under a recipe, in the dtype and sharding that the function asked for."""
+        operands = [as_float(x) for x in self.ordered((lhs, rhs))]
+        result = quantized_product(self.operation, recipe, operands[0], operands[1], key)
+        result = result.astype(self.eqn.outvars[0].aval.dtype)  # type: ignore[attr-defined]
+        sharding = self.eqn.params["out_sharding"]
+        return result if sharding is None else jax.sharding.reshard(result, sharding)
+
+
+def as_float(x: Any) -> Array:
+    """Integers and 8-bit floats can be operands too."""
+    x = jnp.asarray(x)
+    return x if x.dtype == jnp.bfloat16 else x.astype(jnp.float32)
+
+
+def _is(var: Any, kind: Any) -> bool:
+    return jnp.issubdtype(var.aval.dtype, kind)
+
+
+def _flops(eqn: core.JaxprEqn) -> int:
+    """For a product that cannot be quantized, as far as the equation shows them."""
+    numbers = eqn.params.get("ragged_dot_dimension_numbers")
+    if eqn.primitive is conv_general_dilated_p:
+        kernel = shape_of(eqn.invars[1])
+        summed = [kernel[axis] for axis in eqn.params["dimension_numbers"].rhs_spec[1:]]
+        # The zeros that a transposed convolution puts between its inputs cost nothing.
+        depth = math.prod(summed) / math.prod(eqn.params["lhs_dilation"])
+    elif eqn.primitive is dot_general_p or numbers is not None:
+        numbers = numbers.dot_dimension_numbers if numbers else eqn.params["dimension_numbers"]
+        depth = math.prod(shape_of(eqn.invars[0])[axis] for axis in numbers[0][0])
+    else:
+        return sum(_flops(e) for inner in core.jaxprs_in_params(eqn.params) for e in inner.eqns)
+    return round(2 * depth * math.prod(shape_of(eqn.outvars[0])))

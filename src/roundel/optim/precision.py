@@ -38,18 +38,24 @@ def with_buffer_dtypes(
         )
 
     def store(name: str, x: Array) -> Array:
-        limits = jnp.finfo(dtypes[name])
-        if name.startswith("nu"):
-            # A second moment of 0 beside a first moment that is not would divide by eps alone.
-            x = jnp.where(x > 0, jnp.maximum(x, float(limits.smallest_subnormal)), x)
-        bounded = jnp.clip(x, float(limits.min), float(limits.max)) if limits.bits < 32 else x
-        return jnp.where(jnp.isfinite(x), bounded, x).astype(dtypes[name])
+        return narrow(name, x, dtypes[name])
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         updates, state = inner.update(updates, cast(state, lambda _, x: widen(x)), params)
         return updates, cast(state, store)
 
     return optax.GradientTransformation(lambda params: cast(inner.init(params), store), update)
+
+
+def narrow(field: str, x: Array, dtype: Any) -> Array:
+    """A buffer in `dtype`. Finite values stay finite, and a second moment stays above zero."""
+    limits = jnp.finfo(dtype)
+    if limits.bits < 32:
+        if field.startswith("nu"):
+            # Beside a first moment that is not 0, a second one of 0 would divide by eps alone.
+            x = jnp.where(x > 0, jnp.maximum(x, float(limits.smallest_subnormal)), x)
+        x = jnp.where(jnp.isfinite(x), jnp.clip(x, float(limits.min), float(limits.max)), x)
+    return x.astype(dtype)
 
 
 def check_dtypes(**dtypes: DTypeLike | None) -> None:

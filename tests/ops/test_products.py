@@ -177,17 +177,51 @@ def test_presets_approximate_all_three_products(name):
 
 @pytest.mark.parametrize(("recipe", "operand"), [(rd.Recipe.hbfp(7), "bf16"), ("int8", "f32")])
 @pytest.mark.parametrize("product", ["dot_general", "convolution"])
-def test_bfloat16_units_are_used_exactly_where_they_are_exact(recipe, operand, product):
+def test_bfloat16_units_are_used_where_they_are_exact(recipe, operand, product):
     def loss(x, w):
         if product == "convolution":
             return (rd.conv_general_dilated(x, w, (1,), "SAME", recipe=recipe, key=KEY) ** 2).sum()
         return (rd.dot_general(x[0], w[0], MATMUL, recipe=recipe, key=KEY) ** 2).sum()
 
-    text = jax.jit(jax.grad(loss, (0, 1))).lower(*[jnp.ones((4, 4, 4))] * 2).as_text()
+    traced = jax.jit(jax.grad(loss, (0, 1))).trace(*[jnp.ones((4, 4, 4))] * 2)
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
     lines = [line for line in text.splitlines() if f"stablehlo.{product}" in line]
     assert len(lines) == 3
     assert all(f"x{operand}>) -> " in line and line.endswith("xf32>") for line in lines)
     assert operand == "bf16" or all("HIGHEST" in line for line in lines)
+
+
+@pytest.fixture
+def cpu_with_bfloat16(monkeypatch):
+    """Any CPU can run the bfloat16 path, if slowly. Its shapes are its own, so no trace is reused."""
+    monkeypatch.setattr("roundel.ops.product.CPU_HAS_BFLOAT16", True)
+
+
+@pytest.mark.usefixtures("cpu_with_bfloat16")
+@pytest.mark.parametrize(
+    "formula", ["mk,kn->nm", "km,nk->mn", "bqhd,bkhd->bhqk", "bhqk,bkhd->bqhd", "bkm,bkn->bnm"]
+)
+@pytest.mark.parametrize("mapped", [None, 0, -1])
+def test_bfloat16_dots_run_on_a_cpu_in_any_layout(formula, mapped):
+    def einsum(dot):
+        function = functools.partial(jnp.einsum, formula, _dot_general=dot)
+        return function if mapped is None else jax.vmap(function, mapped, mapped)
+
+    # Large enough for XLA to keep the dot in bfloat16.
+    shapes = [[2 if n in "bh" else 40 for n in side] for side in formula.split("->")[0].split(",")]
+    shapes = [{None: s, 0: [2, *s], -1: [*s, 2]}[mapped] for s in shapes]
+    quantized = functools.partial(rd.dot_general, recipe="bfp8")
+    assert_same_on_whole_numbers(einsum(lax.dot_general), einsum(quantized), *shapes)
+
+
+@pytest.mark.usefixtures("cpu_with_bfloat16")
+def test_bfloat16_convolutions_run_on_a_cpu():
+    options = dict(
+        window_strides=(2, 1), padding="SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
+    quantized = functools.partial(rd.conv_general_dilated, **options, recipe="bfp8")
+    plain = functools.partial(lax.conv_general_dilated, **options)
+    assert_same_on_whole_numbers(plain, quantized, (4, 8, 8, 16), (3, 3, 16, 32))
 
 
 def test_linen_layers_take_the_hooks():

@@ -32,6 +32,8 @@ class Scales(NamedTuple):
 def fit_scales(format: ScaledFormat, x: Array, blocking: Blocking) -> Scales:
     """The scales that the format's own rule gives a float32 array."""
     scaling, element = format.scaling, format.element
+    # XLA would reduce a constant, such as an optimizer's first zeros, while compiling: very slowly.
+    x = lax.optimization_barrier(x)
     if isinstance(scaling, PowerOfTwoScaling):
         return Scales(_fit_exponent(scaling.rule, element, block_amax(x, blocking)))
     if not isinstance(scaling, FloatScaling):

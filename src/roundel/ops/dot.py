@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any, Literal
 
 import jax
@@ -103,13 +104,47 @@ class Dot:
             (_places(group, left_labels), _places(group, right_labels))
             for group in (contracted, batch)
         )
-        product = lax.dot_general(left, right, numbers, precision_for(left), jnp.float32)
+        plain = functools.partial(_plain_dot, numbers)
+        if left.dtype == jnp.bfloat16:
+            on_cpu = functools.partial(_matrix_dot, numbers)
+            product = lax.platform_dependent(left, right, cpu=on_cpu, default=plain)
+        else:
+            product = plain(left, right)
         labels = (
             *batch,
             *_without(left_labels, right_labels),
             *_without(right_labels, left_labels),
         )
         return product.transpose(np.array(_places(result, labels), int))
+
+
+def _plain_dot(numbers: Any, left: Array, right: Array) -> Array:
+    return lax.dot_general(left, right, numbers, precision_for(left), jnp.float32)
+
+
+def _matrix_dot(numbers: Any, left: Array, right: Array) -> Array:
+    """The dot as [batch, M, K] x [batch, K, N], the only bfloat16 form that XLA's CPU code takes.
+
+    Without the barriers, XLA folds a transpose into it, and fails when the program runs.
+    """
+    (left_summed, right_summed), (left_batch, right_batch) = numbers
+    left_free = _without(tuple(range(left.ndim)), left_summed + left_batch)
+    right_free = _without(tuple(range(right.ndim)), right_summed + right_batch)
+
+    def stack_of_matrices(x: Array, *groups: Labels) -> Array:
+        sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
+        return lax.optimization_barrier(x.transpose(sum(groups, ())).reshape(sizes))
+
+    product = _plain_dot(
+        (((2,), (1,)), ((0,), (0,))),
+        stack_of_matrices(left, left_batch, left_free, left_summed),
+        stack_of_matrices(right, right_batch, right_summed, right_free),
+    )
+    shape = [
+        *(left.shape[a] for a in left_batch + left_free),
+        *(right.shape[a] for a in right_free),
+    ]
+    return lax.optimization_barrier(product).reshape(shape)
 
 
 def _without(labels: Labels, others: Labels) -> Labels:

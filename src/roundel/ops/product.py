@@ -18,6 +18,7 @@ from roundel.arrays.quantize import Quantizer
 from roundel.formats.base import Format
 from roundel.formats.scaled import ScaledFormat
 from roundel.ops.hadamard import rotate
+from roundel.ops.hardware import CPU_HAS_BFLOAT16
 from roundel.ops.recipe import Operand, Pass, Recipe
 
 FORWARD, INPUT_GRAD, WEIGHT_GRAD = range(3)
@@ -89,9 +90,17 @@ def prepare(
 
 
 def _multiply(operation: Bilinear, stage: int, left: Array, right: Array) -> Array:
-    if left.dtype != right.dtype:
-        left, right = left.astype(jnp.float32), right.astype(jnp.float32)
-    return operation.compute(stage, left, right)
+    as_they_are = functools.partial(operation.compute, stage)
+
+    def in_float32(left: Array, right: Array) -> Array:
+        return as_they_are(left.astype(jnp.float32), right.astype(jnp.float32))
+
+    if not left.dtype == right.dtype == jnp.bfloat16:
+        return in_float32(left, right)
+    if CPU_HAS_BFLOAT16:
+        return as_they_are(left, right)
+    # Without the units, XLA's bfloat16 dot is slower than its float32 one.
+    return lax.platform_dependent(left, right, cpu=in_float32, default=as_they_are)
 
 
 def _source(operand: Operand, original: Array, earlier_copy: Array) -> Array:

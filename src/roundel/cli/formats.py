@@ -1,0 +1,55 @@
+"""`roundel formats`."""
+
+import math
+from typing import Annotated
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from roundel.arrays.summary import GAUSSIAN_SHAPE, summarize
+from roundel.formats.elements import NAMED_FLOATS
+from roundel.formats.names import parse_format
+from roundel.formats.scaled import MX_ELEMENTS, ScaledFormat
+
+_COMMON = [
+    *(name for name in NAMED_FLOATS if name != "float32"),
+    *MX_ELEMENTS,
+    "nvfp4",
+    *("bfp8", "bfp6", "bfp4", "bfp8-t32x32", "hbfp8"),
+    *("int8-channel", "int4-g64", "int4-g64-asym", "int3-g64", "int2-g64"),
+    *("fixed16.10", "fixed8.4"),
+]
+
+
+def formats(
+    names: Annotated[
+        list[str] | None, typer.Argument(help="Formats' names. Default: the common ones.")
+    ] = None,
+) -> None:
+    """List number formats with their range, size, and error on Gaussian data."""
+    table = Table(box=box.SIMPLE_HEAD, collapse_padding=True)
+    table.add_column("format", no_wrap=True)
+    for heading in "smallest", "largest", "scaled", "bits a value", "error", "dB":
+        table.add_column(heading, justify="right")
+    for format in [parse_format(name) for name in names or _COMMON]:
+        summary = summarize(format)
+        error = summary.relative_error
+        table.add_row(
+            str(format),
+            f"{summary.smallest:.3g}",
+            f"{summary.largest:.5g}",
+            "yes" if isinstance(format, ScaledFormat) else "",
+            f"{summary.bits_per_value:.2f}",
+            f"{error:.2%}",
+            f"{-20 * math.log10(error):.1f}" if error else "exact",
+        )
+    console = Console(markup=False, highlight=False)
+    console.print(table)
+    console.print(
+        "A scaled format's range is that of its elements, times each block's scale. The error is "
+        "nearest rounding's root mean square on a {} x {} standard normal array.".format(
+            *GAUSSIAN_SHAPE
+        )
+    )

@@ -1,0 +1,129 @@
+"""`roundel train`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich import box, progress
+from rich.console import Console
+from rich.table import Table
+
+from roundel.ops.names import PRESETS
+from roundel.train import results
+from roundel.train.arms import BASELINE, Arm
+from roundel.train.checkpoints import Checkpoints
+from roundel.train.experiment import DEFAULT_STEPS, Experiment, default_config, read_config
+from roundel.train.loop import History, train_arm
+from roundel.train.model import CONTEXT
+from roundel.train.text import Corpus, builtin_text, read_text
+
+_FORMAT_HELP = (
+    f"Repeat it, or separate with commas. A preset ({', '.join(PRESETS)}; 'all' for each), "
+    "weights:FORMAT, or any format's name. Add +state8 for 8-bit optimizer state, or +no-shadow."
+)
+
+
+def train(
+    text: Annotated[
+        Path | None, typer.Argument(help="A text file. Default: Python's language reference.")
+    ] = None,
+    format: Annotated[
+        list[str] | None, typer.Option("--format", "-f", help=_FORMAT_HELP, show_default="hbfp8")
+    ] = None,
+    steps: Annotated[
+        int | None, typer.Option(min=1, help="Steps a format.", show_default=str(DEFAULT_STEPS))
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option(help="A run recipe in TOML, YAML or JSON, in place of --steps.")
+    ] = None,
+    batch_size: Annotated[int, typer.Option(min=1, help=f"Windows of {CONTEXT} bytes.")] = 16,
+    seed: Annotated[int, typer.Option(min=0, max=2**31 - 1, help="For start, data and noise.")] = 0,
+    out: Annotated[Path, typer.Option(help="The folder for results.")] = Path("roundel-train"),
+    restart: Annotated[
+        bool, typer.Option("--restart", help="Discard an interrupted run's checkpoints.")
+    ] = False,
+) -> None:
+    """Train a small transformer in float32 and in each format, from the same start.
+
+    If it is interrupted, the same command resumes it.
+    """
+    if config and steps:
+        raise ValueError("The config sets the length of the run. Remove --steps, or --config.")
+    arms = _arms(format or ["hbfp8"])
+    corpus = Corpus.of(builtin_text() if text is None else read_text(text), CONTEXT)
+    recipe = (
+        read_config(config, corpus, batch_size)
+        if config
+        else default_config(steps or DEFAULT_STEPS)
+    )
+    experiment = Experiment(corpus, recipe, seed, batch_size)
+    out.mkdir(parents=True, exist_ok=True)
+    checkpoints = Checkpoints(out, experiment.describe())
+    if restart:
+        checkpoints.discard()
+    checkpoints.check()
+
+    try:
+        histories = _train_all(experiment, arms, checkpoints, show_epochs=config is not None)
+    except KeyboardInterrupt:
+        typer.echo("Interrupted. The same command resumes from the last checkpoint.", err=True)
+        raise typer.Exit(130) from None
+    Console(markup=False).print(_table(histories))
+    results.write_json(out / "results.json", experiment, histories)
+    results.write_plot(out / "curves.png", histories)
+    checkpoints.discard([arm.name for arm in arms])
+    typer.echo(f"Wrote {out / 'results.json'} and {out / 'curves.png'}")
+
+
+def _arms(options: Sequence[str]) -> list[Arm]:
+    names = [name.strip().lower() for option in options for name in option.split(",")]
+    expanded = [each for name in names for each in (PRESETS if name == "all" else [name])]
+    return list({arm.name: arm for arm in map(Arm.parse, [BASELINE, *expanded])}.values())
+
+
+def _train_all(
+    experiment: Experiment, arms: Sequence[Arm], checkpoints: Checkpoints, show_epochs: bool
+) -> list[History]:
+    bars = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TextColumn("{task.fields[status]}", markup=False),
+        progress.TimeRemainingColumn(elapsed_when_finished=True),
+        console=Console(stderr=True),
+        refresh_per_second=2,
+    )
+
+    def run(arm: Arm) -> History:
+        task = bars.add_task(arm.name, total=experiment.config.total_steps, status="compiling")
+
+        def show(history: History) -> None:
+            epoch = f"{experiment.config.epoch_label(history.steps - 1)} " * show_epochs
+            status = "diverged" if history.diverged_at else f"loss {history.train_losses[-1]:.3f}"
+            bars.update(task, completed=history.steps, status=epoch + status)
+
+        history = train_arm(experiment, arm, checkpoints, show)
+        show(history)  # A finished checkpoint takes no step.
+        return history
+
+    with bars:
+        return [run(arm) for arm in arms]
+
+
+def _table(histories: Sequence[History]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD)
+    table.add_column("format", no_wrap=True)
+    for heading in "validation loss", "against float32", "ms a step", "state bytes a weight":
+        table.add_column(heading, justify="right")
+    baseline = histories[0].validation_loss
+    for history in histories:
+        loss, seconds = history.validation_loss, history.seconds_per_step
+        table.add_row(
+            history.name,
+            f"diverged at step {history.diverged_at}" if loss is None else f"{loss:.4f}",
+            f"{loss / baseline - 1:+.2%}" if loss and baseline and history.name != BASELINE else "",
+            f"{1e3 * seconds:.1f}" if seconds else "",
+            f"{history.state_bytes_per_weight:.2f}",
+        )
+    return table

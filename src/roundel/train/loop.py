@@ -1,0 +1,123 @@
+"""Training one arm."""
+
+import dataclasses
+import math
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from jaxtyping import Array
+
+from roundel.arrays import noise
+from roundel.rewrite import quantize_matmuls
+from roundel.train.arms import Arm
+from roundel.train.checkpoints import Checkpoints
+from roundel.train.experiment import Experiment
+from roundel.train.model import BYTE_VALUES
+
+_EVALUATIONS = 8
+_LONGEST_GAP = 500
+"""Steps between checkpoints."""
+_HOPELESS = 2 * math.log(BYTE_VALUES)
+"""A final loss of twice that of guessing is divergence, though it is finite."""
+
+
+@dataclasses.dataclass
+class History:
+    """What an arm has done so far. Losses are in nats a byte."""
+
+    name: str
+    state_bytes_per_weight: float
+    train_losses: list[float] = dataclasses.field(default_factory=list)
+    step_seconds: list[float] = dataclasses.field(default_factory=list)
+    validation: list[tuple[int, float]] = dataclasses.field(default_factory=list)
+    diverged_at: int | None = None
+
+    @property
+    def steps(self) -> int:
+        return len(self.train_losses)
+
+    @property
+    def validation_loss(self) -> float | None:
+        return None if self.diverged_at else self.validation[-1][1]
+
+    @property
+    def seconds_per_step(self) -> float | None:
+        """The median, without the first step, which compiles."""
+        return statistics.median(self.step_seconds[1:]) if self.steps > 1 else None
+
+
+def train_arm(
+    experiment: Experiment,
+    arm: Arm,
+    checkpoints: Checkpoints | None = None,
+    on_step: Callable[[History], None] = lambda history: None,
+) -> History:
+    """Train to the end or to divergence, from the arm's checkpoint if there is one."""
+    tx = arm.optimizer(experiment.config, experiment.seed)
+    step, evaluate = _compile(experiment, arm, tx)
+    state = (experiment.start, jax.jit(tx.init)(experiment.start))
+    weights = sum(leaf.size for leaf in jax.tree.leaves(state[0]))
+    history = History(arm.name, sum(leaf.nbytes for leaf in jax.tree.leaves(state[1])) / weights)
+    if checkpoints and (saved := checkpoints.restore(arm.name, state)):
+        state, history = saved[0], History(**saved[1])
+    state = jax.device_put(state)
+
+    total = experiment.config.total_steps
+    gap = min(-(-total // _EVALUATIONS), _LONGEST_GAP)
+    while history.steps < total and not history.diverged_at:
+        batch = experiment.corpus.batch(experiment.seed, history.steps, experiment.batch_size)
+        began = time.perf_counter()
+        state, loss = step(state, batch, np.uint32(history.steps))
+        history.train_losses.append(float(loss))
+        history.step_seconds.append(time.perf_counter() - began)
+        if not math.isfinite(history.train_losses[-1]):
+            history.diverged_at = history.steps
+        elif history.steps % gap == 0 or history.steps == total:
+            held_out = evaluate(state)
+            history.validation.append((history.steps, held_out))
+            if not held_out < (_HOPELESS if history.steps == total else math.inf):
+                history.diverged_at = history.steps
+            if checkpoints:
+                checkpoints.save(arm.name, state, dataclasses.asdict(history))
+        on_step(history)
+    return history
+
+
+def _compile(
+    experiment: Experiment, arm: Arm, tx: optax.GradientTransformation
+) -> tuple[Callable[..., Any], Callable[[Any], float]]:
+    model, size = experiment.model, experiment.batch_size
+    training_key, evaluation_key = jax.random.split(jax.random.PRNGKey(experiment.seed))
+
+    def losses(params: Any, windows: Array, key: Array) -> Array:
+        if arm.recipe is None:
+            # On a GPU or TPU the default is less than float32.
+            with jax.default_matmul_precision("highest"):
+                return model.losses(params, windows)
+        return quantize_matmuls(model.losses, arm.recipe)(params, windows, rounding_key=key)
+
+    def step(state: Any, batch: Array, number: Array) -> tuple[Any, Array]:
+        params, opt_state = state
+        key = noise.fold(training_key, number)
+        loss, grads = jax.value_and_grad(lambda p: losses(p, batch, key).mean())(params)
+        updates, opt_state = tx.update(grads, opt_state, params)
+        return (optax.apply_updates(params, updates), opt_state), loss
+
+    @jax.jit
+    def score(state: Any, windows: Array, number: Array) -> Array:
+        params = experiment.config.evaluation_params(*state)
+        return losses(params, windows, noise.fold(evaluation_key, number))
+
+    def evaluate(state: Any) -> float:
+        held_out = experiment.corpus.validation
+        # Batches of the training size, since a block can span samples. The last one wraps round.
+        batches = np.resize(held_out, (-(-len(held_out) // size), size, held_out.shape[1]))
+        each = [score(state, batch, np.uint32(index)) for index, batch in enumerate(batches)]
+        return float(np.concatenate(each)[: len(held_out)].mean(dtype=float))
+
+    return jax.jit(step, donate_argnums=0), evaluate

@@ -1,0 +1,76 @@
+"""A comparison's results as JSON and as a plot."""
+
+import io
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from roundel.arrays.files import write_whole
+from roundel.train.experiment import Experiment
+from roundel.train.loop import History
+
+VERSION = 1
+
+
+def write_json(path: Path, experiment: Experiment, histories: Sequence[History]) -> None:
+    """Strict JSON: a loss that is not finite is null."""
+    runs = [
+        {
+            "format": history.name,
+            "diverged": history.diverged_at is not None,
+            "steps": history.steps,
+            "validation_loss": history.validation_loss,
+            "seconds_per_step": history.seconds_per_step,
+            "state_bytes_per_weight": history.state_bytes_per_weight,
+            "validation_curve": [[step, _finite(loss)] for step, loss in history.validation],
+            "train_losses": [_finite(round(loss, 5)) for loss in history.train_losses],
+        }
+        for history in histories
+    ]
+    content = {
+        "version": VERSION,
+        "device": jax.devices()[0].device_kind,
+        "settings": experiment.describe(),
+        "runs": runs,
+    }
+    write_whole(path, json.dumps(content, indent=1, allow_nan=False).encode())
+
+
+def write_plot(path: Path, histories: Sequence[History]) -> None:
+    """Training loss and validation loss against steps, one colour an arm."""
+    from matplotlib import colormaps
+    from matplotlib.figure import Figure  # Slow to import, and needs no screen.
+
+    figure = Figure(figsize=(11, 4.5), layout="constrained")
+    training, validation = figure.subplots(1, 2)
+    for index, history in enumerate(histories):
+        style: dict[str, Any] = {
+            "color": colormaps["tab10"]((index - 1) % 10) if index else "black",
+            "linestyle": "--" if index > 10 else "-",
+            "linewidth": 1.2,
+        }
+        window = max(1, history.steps // 40)
+        smooth = np.convolve(history.train_losses, np.ones(window) / window, "valid")
+        label = history.name + (" (diverged)" if history.diverged_at else "")
+        training.plot(np.arange(window, history.steps + 1), smooth, label=label, **style)
+        validation.plot(*np.reshape(history.validation, (-1, 2)).T, marker=".", **style)
+    # One arm that blows up must not flatten the others.
+    ceiling = 1.1 * histories[0].train_losses[0]
+    for axes, title in (training, "training (moving average)"), (validation, "validation"):
+        axes.set(title=title, xlabel="step", ylabel="loss, nats a byte")
+        axes.grid(alpha=0.3)
+        if any(history.validation_loss for history in histories) and axes.get_ylim()[1] > ceiling:
+            axes.set_ylim(0, ceiling)
+    figure.legend(loc="outside right upper", frameon=False)
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=110)
+    write_whole(path, image.getvalue())
+
+
+def _finite(loss: float) -> float | None:
+    return loss if math.isfinite(loss) else None

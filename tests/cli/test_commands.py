@@ -1,0 +1,129 @@
+import functools
+import importlib
+import json
+import subprocess
+import sys
+
+import pytest
+
+from roundel.cli import main
+from roundel.ops.names import PRESETS
+from roundel.train.arms import Arm
+from roundel.train.checkpoints import Checkpoints
+from roundel.train.experiment import Experiment
+from roundel.train.model import Transformer
+
+train_command = importlib.import_module("roundel.cli.train")
+
+
+@pytest.fixture
+def roundel(tmp_path, monkeypatch, capsys):
+    """Run the command in a fresh folder, with a model small enough to compile at once."""
+    monkeypatch.chdir(tmp_path)
+    small = functools.partial(Experiment, model=Transformer(width=16, depth=0))
+    monkeypatch.setattr(train_command, "Experiment", small)
+    (tmp_path / "text").write_text("the quick brown fox jumps over the lazy dog\n" * 40)
+
+    def run(line, status=0):
+        with pytest.raises(SystemExit) as exit:
+            main(line.split())
+        printed = capsys.readouterr()
+        assert exit.value.code == status, printed
+        return printed.out + printed.err
+
+    return run
+
+
+def runs(folder):
+    results = json.loads((folder / "results.json").read_text())
+    return {run.pop("format"): run for run in results["runs"]}
+
+
+def test_train_reports_each_format_and_resumes_to_the_same_bits(roundel, tmp_path, monkeypatch):
+    (tmp_path / "run.yaml").write_text(
+        "n_epochs: 8\nbatch_per_epoch: 5\ninit_lr: 2e-2\nema_decay: .5"
+    )
+    line = "train text --config run.yaml --format HBFP8+state8 --out "
+    printed = roundel(line + "whole")
+    whole = runs(tmp_path / "whole")
+    exact, narrow = whole["float32"], whole["hbfp8+state8"]
+    assert f"{narrow['validation_loss']:.4f}" in printed
+    assert exact["validation_loss"] < exact["train_losses"][0] / 2
+    assert narrow["validation_loss"] != exact["validation_loss"]
+    assert narrow["validation_loss"] == pytest.approx(exact["validation_loss"], rel=0.03)
+    # Two moments and an EMA; then a byte each for the moments, and two for the shadow.
+    assert exact["state_bytes_per_weight"] == pytest.approx(12, abs=0.05)
+    assert narrow["state_bytes_per_weight"] == pytest.approx(8.2, abs=0.1)
+    assert (tmp_path / "whole/curves.png").read_bytes().startswith(b"\x89PNG")
+
+    save, saved = Checkpoints.save, []
+
+    def save_and_stop_once(self, arm, *rest):
+        save(self, arm, *rest)
+        saved.append(arm)
+        if len(saved) == 11:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Checkpoints, "save", save_and_stop_once)
+    assert "resumes" in roundel(line + "broken", 130)
+    assert "another seed" in roundel(line + "broken --seed 1", 2)
+    roundel(line + "broken")
+    assert len(saved) == 16
+    for name, run in runs(tmp_path / "broken").items():
+        assert run | {"seconds_per_step": 0} == whole[name] | {"seconds_per_step": 0}
+    assert sorted(p.name for p in (tmp_path / "broken").iterdir()) == ["curves.png", "results.json"]
+
+
+@pytest.mark.parametrize("rate", ["1e30", "30"])
+def test_divergence_is_reported(roundel, tmp_path, rate):
+    (tmp_path / "run.toml").write_text(f"n_epochs = 5\ninit_lr = {rate}")
+    assert "diverged at step" in roundel("train text --config run.toml -f float32")
+    run = runs(tmp_path / "roundel-train")["float32"]
+    assert (run["diverged"], run["validation_loss"]) == (True, None)
+
+
+def test_a_damaged_checkpoint_is_refused_until_restart(roundel, tmp_path):
+    (tmp_path / "float32.checkpoint").write_bytes(b"\x83half")
+    assert "--restart" in roundel("train --steps 1 -f fp32 --out .", 2)
+    roundel("train --steps 1 -f fp32 --out . --restart")
+    assert runs(tmp_path)["float32"]["steps"] == 1
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train missing", "Cannot read missing"),
+        ("train .", "Cannot read ."),
+        ("train run.toml", "too few"),
+        ("train -f hbpf8", "did you mean 'hbfp8'"),
+        ("train -f hbfp1", "from 1 to 24"),
+        ("train -f hbfp8+noshadow", "Did you mean 'no-shadow'"),
+        ("train -f mxfp8+no-shadow", "Only the hbfp presets"),
+        ("train --config run.toml --steps 3", "Remove --steps"),
+        ("train --config run.toml", "no batch norm"),
+        ("train --out text", "File exists"),
+        ("formats int44", "from 2 to 16"),
+    ],
+)
+def test_bad_input_is_one_line(roundel, tmp_path, line, message):
+    (tmp_path / "run.toml").write_text("n_epochs = 1\ninit_lr = 1\nreset_bn = true")
+    (printed,) = roundel(line, 2).splitlines()
+    assert message in printed
+
+
+def test_every_preset_is_an_arm():
+    assert [Arm.parse(name.upper()).name for name in PRESETS] == list(PRESETS)
+
+
+def test_formats_gives_size_and_error(roundel):
+    rows = {
+        row[0]: row for row in map(str.split, roundel("formats fixed8.4 mxfp4").splitlines()) if row
+    }
+    # Rounding to steps of 1/16 errs by (1/16) / sqrt(12) = 1.80%.
+    assert float(rows["fixed8.4"][4].rstrip("%")) == pytest.approx(1.80, abs=0.02)
+    assert rows["mxfp4"][1:5] == ["0.5", "6", "yes", "4.25"]
+
+
+def test_importing_the_library_and_its_command_loads_no_torch():
+    code = "import sys, roundel.cli; sys.exit(bool({'torch', 'transformers'} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -3,23 +3,21 @@
 Each is paired with the forward product that it differentiates, and follows that one's recipe.
 """
 
+import collections
 import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
 
+from jax.extend import source_info_util
 from jax.extend.core.primitives import conv_general_dilated_p
 from jaxtyping import Array
 
 from roundel.arrays import noise
-from roundel.arrays.quantize import Quantizer
 from roundel.ops.product import FORWARD, INPUT_GRAD, WEIGHT_GRAD, prepare
 from roundel.ops.recipe import Operand, Pass, Recipe
 from roundel.rewrite.origins import Flow, Origin, is_weight, shape_of
-from roundel.rewrite.sites import Site, as_float
-
-_RECOMPUTED = "rematted_computation"
-JAX_SCOPES = (_RECOMPUTED, "checkpoint")
+from roundel.rewrite.sites import RECOMPUTED, Site, as_float, scopes_in
 
 
 def recognise(
@@ -30,11 +28,11 @@ def recognise(
     forward_rule: Sequence[Site],
 ) -> Site:
     """The site as a backward one, if it is; then its `weight_side` is not the cotangent's."""
-    marks = [s.name for s in stack if s.name in ("transpose", _RECOMPUTED)]
+    marks = [s.name for s in stack if s.name in ("transpose", RECOMPUTED)]
     in_rule = Flow.COTANGENT in origins
     if not in_rule and (forward_rule or marks[-1:] != ["transpose"]):
         return site
-    origin = _counterpart(site, forward_rule if in_rule else before)
+    origin = _counterpart(site, forward_rule if in_rule else before, before)
     if origin is None:
         return site
     convolves = site.eqn.primitive is conv_general_dilated_p
@@ -59,13 +57,16 @@ def recognise(
     )
 
 
-def quantized(site: Site, lhs: Array, rhs: Array, recipe: Recipe, key: Any) -> Array:
-    """A backward site's product, under the pass of `recipe` that it stands for."""
+def restated(
+    site: Site, lhs: Array, rhs: Array, recipe: Recipe, key: Any
+) -> tuple[Array, Array, Pass]:
+    """The backward pass of `recipe` as a forward pass of this site, and its two operands."""
+    firsts: tuple[Operand, Operand]
     if site.stage == INPUT_GRAD:
         spec, firsts = recipe.input_grad, (None, recipe.forward.right)
     else:
         spec, firsts = recipe.weight_grad, (recipe.input_grad.left, recipe.forward.left)
-    operands: list[Any] = [lhs, rhs]
+    operands = [lhs, rhs]
     fresh: list[Operand] = [None, None]
     sides = (site.cotangent_side, 1 - site.cotangent_side)
     for side, operand, first in zip(sides, (spec.left, spec.right), firsts, strict=True):
@@ -73,13 +74,17 @@ def quantized(site: Site, lhs: Array, rhs: Array, recipe: Recipe, key: Any) -> A
             fresh[side] = operand
         elif first is not None:
             operands[side] = _earlier_copy(site, side, first, operands[side], key)
+    return operands[0], operands[1], Pass(*site.ordered(fresh), spec.hadamard)
+
+
+def quantized(site: Site, lhs: Array, rhs: Array, recipe: Recipe, key: Any) -> Array:
+    """A backward site's product, under the pass of `recipe` that it stands for."""
+    left, right, spec = restated(site, lhs, rhs, recipe, key)
     # Differentiated once more, it rounds its own cotangent and keeps these operands.
-    again = Pass(recipe.input_grad.left, fresh[0] if spec.hadamard else "reuse")
-    if not any(isinstance(operand, Quantizer) for operand in (*fresh, again.left)):
-        dtypes = (lhs.dtype, rhs.dtype)
-        return site.plain(*(x.astype(dtype) for x, dtype in zip(operands, dtypes, strict=True)))
-    own = Recipe(Pass(*site.ordered(fresh), spec.hadamard), again, again)
-    return site.quantized(operands[0], operands[1], own, key)
+    again = Pass(recipe.input_grad.left, None if spec.hadamard else "reuse")
+    if not (spec.left or spec.right or again.left):
+        return site.plain(left.astype(lhs.dtype), right.astype(rhs.dtype))
+    return site.quantized(left, right, Recipe(spec, again, again), key)
 
 
 def _earlier_copy(site: Site, side: int, quantizer: Operand, x: Array, key: Any) -> Array:
@@ -89,20 +94,32 @@ def _earlier_copy(site: Site, side: int, quantizer: Operand, x: Array, key: Any)
     return prepare(site.operation, stage, Pass(None, quantizer), [as_float(x)] * 2, key)[1]
 
 
-def _counterpart(site: Site, candidates: Sequence[Site]) -> Site | None:
-    """A gradient has the arrays of its product in another order, and often the same source."""
+def _counterpart(site: Site, candidates: Sequence[Site], before: Sequence[Site]) -> Site | None:
+    """A gradient has the arrays of its product, in other roles.
+
+    JAX keeps no link between the two. Of several such products, take the one with the same scope,
+    source line and operand, then go by order: gradients come last layer first.
+    """
 
     def sizes(each: Site) -> list[int]:
         return sorted(math.prod(shape) for shape in each.shapes)
 
+    def source(each: Site) -> tuple[list[str], str]:
+        info = each.eqn.source_info
+        return scopes_in(info.name_stack.stack), source_info_util.summarize(info)
+
+    def likeness(each: Site) -> tuple[int, ...]:
+        shared = any(mine is theirs for mine in site.eqn.invars for theirs in each.eqn.invars)
+        same = [a == b for a, b in zip(source(each), source(site), strict=True)]
+        return *same, shared, -served[each.names]
+
+    served = collections.Counter(each.names for each in before if each.stage == WEIGHT_GRAD)
     alike = [
         each
-        for each in candidates
+        for each in reversed(candidates)
         if each.stage == FORWARD
         and each.eqn.primitive is site.eqn.primitive
         and sizes(each) == sizes(site)
         and (not site.weight or each.names == site.names)
     ]
-    source = site.eqn.source_info.traceback
-    twins = [each for each in alike if each.eqn.source_info.traceback is source]
-    return (twins or alike or [None])[-1]
+    return max(alike, key=likeness, default=None)

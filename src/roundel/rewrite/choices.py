@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from roundel.arrays.quantize import Quantizer
 from roundel.ops.conv import Convolution
@@ -10,7 +10,9 @@ from roundel.ops.names import as_recipe
 from roundel.ops.recipe import Pass, Recipe
 from roundel.rewrite.plan import is_quantized_already
 from roundel.rewrite.sites import Site
-from roundel.rules import Rules, as_rules
+from roundel.rules import Rules, RulesLike, as_rules
+
+RecipeOrRules: TypeAlias = Recipe | str | RulesLike[Recipe | str | None] | None
 
 
 class Decision(NamedTuple):
@@ -18,16 +20,17 @@ class Decision(NamedTuple):
 
     recipe: Recipe | None
     label: str
+    quantized: bool
 
 
-def recipe_rules(recipe_or_rules: Any) -> Rules[Recipe | None]:
+def recipe_rules(recipe_or_rules: RecipeOrRules) -> Rules[Recipe | None]:
     return as_rules(recipe_or_rules).map(lambda value: None if value is None else as_recipe(value))
 
 
 def check(rules: Rules[Recipe | None], sites: Sequence[Site]) -> None:
     """Refuse rules that miss a site or match none, and recipes that would change nothing."""
     rules.resolve(list(dict.fromkeys(name for site in sites for name in site.names)))
-    if any([decide(rules, site).recipe or site.stored for site in sites]):
+    if any([decide(rules, site).quantized for site in sites]):
         return
     asked = [recipe for _, recipe in rules.pairs if recipe is not None]
     if sites and asked and all(map(_needs_a_weight, asked)):
@@ -51,29 +54,37 @@ def decide(rules: Rules[Recipe | None], site: Site) -> Decision:
 def adapt(recipe: Recipe | None, site: Site) -> Decision:
     """A recipe, less the parts that have nothing to do at this site."""
     if is_quantized_already(site.eqn):
-        return Decision(None, "its own recipe")
+        return Decision(None, "its own recipe", True)
     if site.is_integer:
-        return Decision(None, "exact: integers")
+        return Decision(None, "exact: integers", False)
     codes = f"codes in {site.stored}"
+    if site.stored and (recipe is None or _needs_a_weight(recipe)):
+        return Decision(None, codes, True)
     if recipe is None:
-        return Decision(None, codes if site.stored else "float: by rule")
-    if site.obstacle:
-        raise ValueError(
-            f"The product at {site.path} is computed {site.obstacle}, which cannot be quantized. "
-            f"To leave it as it is, put the rule ({site.names[0]!r}, None) first."
-        )
+        return Decision(None, "float: by rule", False)
     if _needs_a_weight(recipe) and not site.weight:
-        return Decision(None, "float: no weight")
-    if _needs_a_weight(recipe) and site.stored:
-        return Decision(None, codes)
-    if isinstance(operation := site.operation, Convolution):
+        return Decision(None, "float: no weight", False)
+    if reason := refusal(recipe, site):
+        raise ValueError(
+            f"The product at {site.path} cannot follow {recipe}. {reason} To leave it as it is, "
+            f"put the rule ({site.names[0]!r}, None) first."
+        )
+    if site.stored:
+        return Decision(_keeping_the_weight(recipe), f"{recipe}, {codes}", True)
+    return Decision(recipe, str(recipe), True)
+
+
+def refusal(recipe: Recipe, site: Site) -> str | None:
+    """Why the site cannot follow the recipe, if it cannot."""
+    if site.obstacle:
+        return f"It is computed {site.obstacle}, which cannot be quantized."
+    # The forward site stands for its gradients, whose groups lie on other axes.
+    if isinstance(operation := (site.origin or site).operation, Convolution):
         try:
             operation.check(recipe)
         except ValueError as error:
-            raise ValueError(f"At {site.path}: {error}") from None
-    if site.stored:
-        return Decision(_keeping_the_weight(recipe), f"{recipe}, {codes}")
-    return Decision(recipe, str(recipe))
+            return str(error)
+    return None
 
 
 def _recipe_of(rules: Rules[Recipe | None], name: str) -> Recipe | None:

@@ -90,5 +90,6 @@ def _instantiated(cotangent: Any) -> Any:
         return cotangent
     if cotangent.dtype == jax.dtypes.float0:
         return np.zeros(cotangent.shape, cotangent.dtype)
-    varying = tuple(cotangent.aval.manual_axis_type.varying)
-    return jax.lax.pcast(jnp.zeros(cotangent.shape, cotangent.dtype), varying, to="varying")
+    like: Any = cotangent.aval
+    zeros = jnp.zeros(like.shape, like.dtype, out_sharding=like.sharding)
+    return jax.lax.pcast(zeros, tuple(like.manual_axis_type.varying), to="varying")

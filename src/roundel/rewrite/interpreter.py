@@ -20,6 +20,8 @@ Product: TypeAlias = Callable[[Array, Array, Array | None], Array]
 Choice: TypeAlias = Callable[[Site], Product | None]
 """What computes a site, or None to leave it as it is."""
 
+_SITE_MARK = 2**31  # Keeps the numbers of sites apart from those of steps and shards.
+
 
 @dataclasses.dataclass(frozen=True)
 class Interpreter:
@@ -79,7 +81,7 @@ class Interpreter:
     def _site_key(self, site: Site, operand: Array) -> Array | None:
         if self.key is None:
             return None
-        key = noise.fold(self.key, site.number)
+        key = noise.fold(self.key, site.number ^ _SITE_MARK)
         # A product that every shard repeats must give each the same result.
         varying = jax.typeof(operand).manual_axis_type.varying
         for axis in sorted({*varying, *self.unchecked_axes}, key=str):

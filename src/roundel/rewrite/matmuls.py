@@ -12,19 +12,20 @@ from roundel.ops.recipe import Recipe
 from roundel.rewrite import backward, choices
 from roundel.rewrite.interpreter import Choice, Interpreter, Product
 from roundel.rewrite.plan import plan_of
+from roundel.rewrite.signatures import with_rounding_key
 from roundel.rewrite.sites import Site, is_plain_product
 from roundel.rewrite.tracing import trace
-from roundel.rules import RulesLike
 
 
 def quantize_matmuls(
-    fn: Callable[..., Any], recipe_or_rules: Recipe | str | RulesLike[Recipe | str | None] | None
+    fn: Callable[..., Any], recipe_or_rules: choices.RecipeOrRules
 ) -> Callable[..., Any]:
     """`fn`, with every matmul, einsum and convolution under a recipe, forward and backward.
 
     Args:
       fn: called as `fn(params, *args, **kwargs)`, where `params` is a pytree or an nnx module.
-        It is traced at each call, so put `jax.jit` around the result.
+        An nnx module, or a method of one, is its own `params`. `fn` is traced at each call, so put
+        `jax.jit` around the result.
       recipe_or_rules: a `Recipe`, its name, or rules that give one (or None, for float) to each
         weight's path in `params`. The pattern "activations" matches the products that have no
         weight, such as attention's. A weight that is a `QArray` is not rounded again, and None
@@ -39,11 +40,9 @@ def quantize_matmuls(
     >>> layer({"w": jnp.array([[1.0], [0.6]])}, jnp.array([[0.3, 1.0]])).tolist()
     [[0.75]]
     """
-    check_callable(fn)
     rules = choices.recipe_rules(recipe_or_rules)
 
-    @functools.wraps(fn, updated=())
-    def quantized(params: Any, /, *args: Any, rounding_key: Any = None, **kwargs: Any) -> Any:
+    def quantized(params: Any, args: Any, kwargs: Any, rounding_key: Any) -> Any:
         traced = trace(fn, params, args, kwargs)
         if recipe_or_rules is None and not any(each.stored for each in traced.inputs):
             raise ValueError(
@@ -65,9 +64,7 @@ def quantize_matmuls(
         key = None if rounding_key is None else noise.key_words(rounding_key)
         return traced.finish(Interpreter(choose, key).run(plan, *traced.values))
 
-    # Else `inspect.signature` would give that of `fn`, which has no `rounding_key`.
-    del quantized.__wrapped__
-    return quantized
+    return with_rounding_key(fn, quantized)
 
 
 def replace_matmuls(fn: Callable[..., Any], choose: Choice) -> Callable[..., Any]:
@@ -76,13 +73,13 @@ def replace_matmuls(fn: Callable[..., Any], choose: Choice) -> Callable[..., Any
     Where `choose(site)` is None, the product stays. `key` is None without a `rounding_key`.
     """
 
-    def replaced(params: Any, /, *args: Any, rounding_key: Any = None, **kwargs: Any) -> Any:
+    def replaced(params: Any, args: Any, kwargs: Any, rounding_key: Any) -> Any:
         traced = trace(fn, params, args, kwargs)
         key = None if rounding_key is None else noise.key_words(rounding_key)
         interpreter = Interpreter(lambda s: choose(s) if is_plain_product(s.eqn) else None, key)
         return traced.finish(interpreter.run(plan_of(traced), *traced.values))
 
-    return replaced
+    return with_rounding_key(fn, replaced)
 
 
 def find_weights(
@@ -105,13 +102,6 @@ def find_weights(
                 axes = view.leaf_axes(site.contracted(site.weight_side))
                 found[view.name] = axes if found.get(view.name, axes) == axes else None
     return found
-
-
-def check_callable(fn: Any) -> None:
-    if not callable(fn):
-        raise TypeError(
-            f"The first argument is the function, called as fn(params, *args), not {fn!r}."
-        )
 
 
 def _under(recipe: Recipe, site: Site, lhs: Array, rhs: Array, key: Any) -> Array:

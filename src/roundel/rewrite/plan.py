@@ -19,10 +19,9 @@ from roundel.rewrite.origins import (
     is_weight,
     join,
     rearranged,
-    shape_of,
     views_of,
 )
-from roundel.rewrite.sites import Site, is_plain_product, is_product
+from roundel.rewrite.sites import Site, is_plain_product, is_product, scopes_in
 from roundel.rewrite.tracing import Traced
 
 ACTIVATIONS = "activations"
@@ -111,7 +110,7 @@ class Planner:
                 steps[index] = Container(plans, inputs, here, number)
             elif _holds_product(eqn):
                 steps[index] = self._site(eqn, inputs, here)
-                results = [_product_origin(inputs, shape_of(var)) for var in eqn.outvars]
+                results = [_product_origin(inputs)] * len(eqn.outvars)
             else:
                 results = follow(eqn, inputs)
             known.update(zip(eqn.outvars, results, strict=True))
@@ -136,8 +135,7 @@ class Planner:
 
     def _scope(self, context: Context) -> str:
         """Linen names its scopes. Elsewhere, the module of the latest weight stands in."""
-        scopes = [s.name for s in context.stack if type(s).__name__ == "Scope"]
-        scopes = [s for s in scopes if s and "->" not in s and s not in backward.JAX_SCOPES]
+        scopes = scopes_in(context.stack)
         latest = next((s for s in [*context.earlier, *self.sites][::-1] if s.weight), None)
         if not scopes and latest is not None:
             layer = re.sub(r"[/.](kernel|weight|embedding)$", "", latest.names[0])
@@ -218,8 +216,6 @@ def _weight_side(eqn: core.JaxprEqn, origins: Sequence[Origin]) -> int:
     return int(merit(origins[1]) >= merit(origins[0]))
 
 
-def _product_origin(origins: Sequence[Origin], shape: tuple[int, ...]) -> Origin:
-    """A product of weights alone, such as a low-rank update, is a weight."""
-    if not all(map(is_weight, origins)):
-        return join([*origins, Flow.ACTIVATION])
-    return tuple(View(v.name, v.shape, (None,) * len(shape)) for v in views_of(join(origins)))
+def _product_origin(origins: Sequence[Origin]) -> Origin:
+    """A product of weights alone is no activation: `w + a @ b` is still the weight `w`."""
+    return Flow.CONSTANT if all(map(is_weight, origins)) else join([*origins, Flow.ACTIVATION])

@@ -19,6 +19,8 @@ from roundel.ops.product import FORWARD, Bilinear, quantized_product
 from roundel.ops.recipe import Recipe
 from roundel.rewrite.origins import Weight, shape_of
 
+RECOMPUTED = "rematted_computation"
+"""The scope in which JAX runs a checkpointed function again."""
 _OTHER_PRODUCTS = re.compile(r"(^|_)(sp)?(dot|matmul|rnn)(_|$)|^call_(exported|tf)$")
 
 
@@ -29,6 +31,12 @@ def is_plain_product(eqn: core.JaxprEqn) -> bool:
 def is_product(eqn: core.JaxprEqn) -> bool:
     """Ragged, sparse and fused products count too, and calls to code that cannot be read."""
     return is_plain_product(eqn) or _OTHER_PRODUCTS.search(eqn.primitive.name) is not None
+
+
+def scopes_in(stack: Sequence[Any]) -> list[str]:
+    """The scopes of a name stack that the model named, not JAX."""
+    names = [entry.name for entry in stack if type(entry).__name__ == "Scope"]
+    return [n for n in names if n and "->" not in n and n not in (RECOMPUTED, "checkpoint")]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -120,11 +128,16 @@ class Site:
 
     def quantized(self, lhs: Array, rhs: Array, recipe: Recipe, key: Any = None) -> Array:
         """The product under a recipe, in the dtype and sharding that the function asked for."""
-        operands = [as_float(x) for x in self.ordered((lhs, rhs))]
-        result = quantized_product(self.operation, recipe, operands[0], operands[1], key)
-        result = result.astype(self.eqn.outvars[0].aval.dtype)  # type: ignore[attr-defined]
-        sharding = self.eqn.params["out_sharding"]
-        return result if sharding is None else jax.sharding.reshard(result, sharding)
+        wanted: Any = self.eqn.outvars[0].aval
+
+        def product(input: Array, weight: Array) -> Array:
+            operands = as_float(input), as_float(weight)
+            return quantized_product(self.operation, recipe, *operands, key).astype(wanted.dtype)
+
+        if axes := wanted.sharding.mesh.explicit_axes:
+            # Blocks may straddle shards, so the compiler lays out what lies between.
+            product = jax.sharding.auto_axes(product, axes=axes, out_sharding=wanted.sharding)
+        return product(*self.ordered((lhs, rhs)))
 
 
 def as_float(x: Any) -> Array:

@@ -52,6 +52,10 @@ class Traced:
 
 def trace(fn: Callable[..., Any], params: Any, args: Any, kwargs: Any) -> Traced:
     """Trace `fn(params, *args, **kwargs)`. Whatever is not an array reaches `fn` as it is."""
+    if isinstance(module := getattr(fn, "__self__", fn), nnx.Module):
+        # A module, or a method of one, brings its own weights.
+        method = type(module).__call__ if fn is module else fn.__func__  # type: ignore[attr-defined]
+        fn, params, args = method, module, (params, *args)
     leaves, treedef = jax.tree.flatten_with_path((params, args, kwargs), _is_node_or_qarray)
     places = [place for place, (_, leaf) in enumerate(leaves) if _is_node(leaf)]
     nodes = [leaves[place][1] for place in places]
@@ -100,11 +104,12 @@ def _take_arrays(
 ) -> tuple[list[tuple[Any, Any]], Callable[[Sequence[Any]], Any]]:
     """A tree's arrays with their paths, and a function that puts others in their places."""
     leaves, treedef = jax.tree.flatten_with_path(tree, is_leaf)
+    count = len(leaves)
     rest = {i: leaf for i, (_, leaf) in enumerate(leaves) if not _is_array(leaf)}
 
     def fill(values: Sequence[Any]) -> Any:
         remaining = iter(values)
-        merged = [rest[i] if i in rest else next(remaining) for i in range(treedef.num_leaves)]
+        merged = [rest[i] if i in rest else next(remaining) for i in range(count)]
         return jax.tree.unflatten(treedef, merged)
 
     return [pair for i, pair in enumerate(leaves) if i not in rest], fill

@@ -1,0 +1,142 @@
+"""The report's figures, against NumPy."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P, lax
+
+import roundel as rd
+from tests.rewrite.reference import FRACTION_BITS, RECIPE, normal
+
+W, X, C = normal(0, 8, 8), normal(1, 4, 8), normal(2, 4, 8)
+MESH = jax.make_mesh((2,), ("data",), axis_types=(jax.sharding.AxisType.Auto,))
+
+
+def loss(p, x):
+    return jnp.sum(x @ p["w"] * C)
+
+
+def snr(exact, rounded):
+    return 10 * np.log10(np.sum(np.square(exact, dtype=float)) / np.sum(np.square(rounded - exact)))
+
+
+def expected():
+    exact = dict(zip(FRACTION_BITS, (X, W, C, W, C, X), strict=True))
+    q = {n: np.round(exact[n].astype(float) * 2**b) / 2**b for n, b in FRACTION_BITS.items()}
+    return {
+        "input": snr(X, q["x"]),
+        "weight": snr(W, q["w"]),
+        "output": snr(X @ W, q["x"] @ q["w"]),
+        "input_grad/cotangent": snr(C, q["c_dx"]),
+        "input_grad/weight": snr(W, q["w_dx"]),
+        "input_grad": snr(C @ W.T, q["c_dx"] @ q["w_dx"].T),
+        "weight_grad/cotangent": snr(C, q["c_dw"]),
+        "weight_grad/input": snr(X, q["x_dw"]),
+        "weight_grad": snr(X.T @ C, q["x_dw"].T @ q["c_dw"]),
+    }
+
+
+def with_rule(p, x):
+    dot = jax.custom_vjp(lambda x, w: x @ w)
+    dot.defvjp(lambda x, w: (dot(x, w), (x, w)), lambda r, c: (c @ r[1].T, r[0].T @ c))
+    return jnp.sum(dot(x, p["w"]) * C)
+
+
+@pytest.mark.parametrize("fn", [loss, jax.checkpoint(loss), with_rule, jax.grad(loss, (0, 1))])
+def test_signal_to_noise_ratios_of_every_operand_and_result(fn):
+    is_loss = isinstance(jax.eval_shape(fn, {"w": W}, X), jax.ShapeDtypeStruct)
+    rows = rd.report_matmuls(fn, RECIPE, gradients=is_loss)({"w": W}, X).rows
+    found = {name: each.snr_db for row in rows for name, each in row.statistics.items()}
+    assert found == pytest.approx(expected(), abs=1e-3)
+    assert {row.path for row in rows} == {"w"}
+
+
+def scanned(p, x):
+    return jnp.sum(lax.map(lambda rows: rows @ p["w"], x.reshape(2, 2, 8)).reshape(4, 8) * C)
+
+
+def sharded(p, x):
+    product = jax.shard_map(jnp.matmul, mesh=MESH, in_specs=(P("data"), P()), out_specs=P("data"))
+    return jnp.sum(product(x, p["w"]) * C)
+
+
+@pytest.mark.parametrize("fn", [scanned, sharded])
+def test_loop_steps_and_shards_are_pooled(fn):
+    (row,) = rd.report_matmuls(fn, RECIPE)({"w": W}, X).rows
+    assert (row.repeats, row.flops) == (2, 2 * 4 * 8 * 8)
+    for name in ("input", "output", "input_grad/cotangent", "input_grad"):
+        assert row.statistics[name].snr_db == pytest.approx(expected()[name], abs=1e-3)
+
+
+def test_saturated_and_flushed_shares_and_gradients_too_small_to_square():
+    x = np.tile(np.float32([0, 0.1, -0.1, 0.1, 1, 1.8, 1.9, -3]), (4, 1))
+    report = rd.report_matmuls(lambda p, x: 1e-30 * loss(p, x), "fixed4.2")({"w": W}, x)
+    found = report.rows[0].statistics
+    assert (found["input"].saturated, found["input"].flushed) == (2 / 8, 3 / 8)
+    assert dataclasses.astuple(found["input_grad/cotangent"]) == (0, 0, 1)
+    assert "w input 12.0 25.00% 37.50%" in " ".join(str(report).split())
+
+
+def test_shapes_and_flops_need_no_data():
+    def model(p, x):
+        x = lax.conv_general_dilated(x, p["conv"], (2,), "SAME", feature_group_count=2)
+        return lax.scan(lambda x, w: (x @ w, None), x, p["stack"])[0]
+
+    def like(*shape):
+        return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+    stack = jax.eval_shape(lambda x: rd.encode(x, "mxfp4"), like(3, 5, 5))
+    params = {"conv": like(6, 2, 5), "stack": stack}
+    report = rd.report_matmuls(model, None)(params, like(2, 4, 10))
+    assert str(report).splitlines() == [
+        "site   product                   recipe          FLOPs",
+        "------------------------------------------------------",
+        "conv   [2,4,10] * [6,2,5]        float: by rule  40.0%",
+        "stack  [2,6,5] @ [5,5], 3 times  codes in mxfp4  60.0%",
+        "",
+        f"2 sites, {2 * 60 * 10 + 3 * 2 * 60 * 5:,} FLOPs, 60.0% quantized",
+    ]
+    with pytest.raises(ValueError, match="nothing to plot"):
+        report.plot()
+    with pytest.raises(ValueError, match="compared on data"):
+        rd.report_matmuls(model, None, compare=["fp8"])(params, like(2, 4, 10))
+
+
+def test_recipes_are_compared_at_every_site_and_plotted(tmp_path):
+    def model(p, x):
+        return x @ p["w"] @ p["head"]
+
+    params, rules = {"w": W, "head": W}, {"head": None, "*": "fixed4.2"}
+    report = rd.report_matmuls(model, rules, compare=[RECIPE, "weights:fixed16.3"])(params, X)
+    first, head = report.rows
+    assert first.compared["six grids"]["output"].snr_db == pytest.approx(expected()["output"])
+    assert not head.statistics
+    assert head.compared["weights:fixed16.3"]["weight_grad"].snr_db == np.inf
+    assert "SNR of the output (dB)  six grids  weights:fixed16.3" in str(report)
+
+    output = report.plot(tmp_path / "sites.png").axes[0]
+    assert (tmp_path / "sites.png").read_bytes().startswith(b"\x89PNG")
+    assert [label.get_text() for label in output.get_yticklabels()] == ["w", "head"]
+    columns = [label.get_text() for label in output.get_xticklabels()]
+    assert columns == ["fixed4.2", "six grids", "weights:fixed16.3"]
+    assert [text.get_text() for text in output.texts][1:4:2] == [f"{expected()['output']:.0f}", "–"]
+
+
+def test_a_function_with_no_gradient_says_how_to_do_without():
+    def model(p, x):
+        return lax.while_loop(lambda s: s[0] < 1, lambda s: (s[0] + 1, s[1] @ p["w"]), (0, x))
+
+    with pytest.raises(ValueError, match="gradients=False"):
+        rd.report_matmuls(model, RECIPE)({"w": W}, X)
+    (row,) = rd.report_matmuls(model, RECIPE, gradients=False)({"w": W}, X).rows
+    assert row.statistics["output"].snr_db == pytest.approx(expected()["output"])
+
+
+def test_mistakes_are_named():
+    with pytest.raises(ValueError, match="both named 'hbfp8'"):
+        rd.report_matmuls(loss, "fp8", compare=["hbfp8", rd.Recipe.hbfp(tile=8)])
+    with pytest.raises(TypeError, match="outside jit"):
+        jax.jit(rd.report_matmuls(loss, "fp8"))({"w": W}, X)

@@ -16,7 +16,6 @@ from jaxtyping import Array
 from roundel.arrays import exact
 
 _GOLDEN = np.uint32(0x9E3779B9)
-_ROWS_WORTH_A_TABLE = 4
 # The multipliers of a low-bias 32-bit xorshift-multiply hash.
 _FIRST, _SECOND = np.uint32(0x21F0AAAD), np.uint32(0x735A2D97)
 
@@ -50,9 +49,7 @@ def uniform(key: Any, shape: tuple[int, ...]) -> Array:
     """
     rows, columns = math.prod(shape[:-1]), math.prod(shape[-1:])
     row_hash = _hashes(fold(key, 0), rows).reshape(*shape[:-1], 1) | np.uint32(1)
-    column_hash = _hashes(fold(key, 1), columns)
-    if rows >= _ROWS_WORTH_A_TABLE:
-        column_hash = exact.computed_once(column_hash)
+    column_hash = exact.computed_once(_hashes(fold(key, 1), columns), shape)
     words = (row_hash * jnp.broadcast_to(column_hash, (*shape[:-1], columns))).reshape(shape)
     return (words >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24
 

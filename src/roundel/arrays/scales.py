@@ -119,7 +119,8 @@ class Units:
         return self.blocking.expand(self.scales.zero_point.astype(jnp.float32))
 
     def _spread(self, *per_block: Array) -> list[Array]:
-        return [self.blocking.expand(exact.computed_once(entry)) for entry in per_block]
+        blocking = self.blocking
+        return [blocking.expand(exact.computed_once(each, blocking.shape)) for each in per_block]
 
 
 def _factors(codes: Array, power: int) -> tuple[Array, Array]:

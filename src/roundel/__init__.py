@@ -9,6 +9,7 @@ from roundel.formats.elements import FixedPoint, Float
 from roundel.formats.names import parse_format
 from roundel.formats.scaled import BFP, HBFP, MX, NVFP4, Int, Scaled
 from roundel.learned import *  # noqa: F403
+from roundel.ops import fixed_point
 from roundel.ops.conv import conv_general_dilated
 from roundel.ops.dot import dot_general
 from roundel.ops.recipe import Pass, Recipe

@@ -7,7 +7,27 @@ if importlib.util.find_spec("torch") is None:
         'torch_bridge needs PyTorch: run pip install ".[torch]" in roundel\'s folder.', name="torch"
     )
 
+from torch_bridge import reference
 from torch_bridge.modules import module_to_jax
+from torch_bridge.optimizers import optimizer_to_optax
+from torch_bridge.parity.compare import compare
+from torch_bridge.parity.report import ParityReport
+from torch_bridge.parity.training import compare_training
 from torch_bridge.tensors import to_jax, to_torch
+from torch_bridge.weights.files import read_state_dict, write_state_dict
+from torch_bridge.weights.transfer import weights_to_flax, weights_to_torch
 
-__all__ = ["module_to_jax", "to_jax", "to_torch"]
+__all__ = [
+    "ParityReport",
+    "compare",
+    "compare_training",
+    "module_to_jax",
+    "optimizer_to_optax",
+    "read_state_dict",
+    "reference",
+    "to_jax",
+    "to_torch",
+    "weights_to_flax",
+    "weights_to_torch",
+    "write_state_dict",
+]

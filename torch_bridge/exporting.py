@@ -8,38 +8,45 @@ from typing import Any
 import jax
 import torch
 from torch.export import ExportedProgram
-from torch.fx import Node
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from torch_bridge.operators.table import Rule, find_rule
 from torch_bridge.recording import run_recorded
+from torch_bridge.tensors import map_leaves
 
 aten = torch.ops.aten
+_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_DATA_DEPENDENT = (
+    "depends on the values in a tensor, which a traced function cannot follow. Use masks and "
+    "torch.where in its place, or convert the submodules around it."
+)
 
 
 class Flattened(torch.nn.Module):
-    """A module that takes a list of tensors, and gives its outputs and its layers' as two lists."""
+    """A module that takes the tensors of a call, and gives its outputs and its layers' in lists.
 
-    def __init__(self, module: torch.nn.Module, example: Any) -> None:
+    Attributes:
+      seen: returns what else the last run gave: the output's `structure`, its leaves that are not
+        tensors (`constants`, with None for a tensor), and the names of the `layers`.
+    """
+
+    def __init__(self, module: torch.nn.Module, call: Any) -> None:
         super().__init__()
         self.module = module
-        leaves, structure = jax.tree.flatten(example)
         # Export undoes what `forward` assigns to attributes, but cannot see into a closure.
         seen: dict[str, Any] = {}
-        self.seen = lambda: seen
-        self.rebuild = lambda tensors: structure.unflatten(fill_tensors(leaves, tensors))
+        self.seen, self.call = lambda: seen, lambda: call
 
     def forward(self, *tensors: torch.Tensor) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        output, layers = run_recorded(self.module, *self.rebuild(tensors))
+        examples = filter(torch.is_tensor, jax.tree.leaves(self.call()))
+        given = dict(zip(map(id, examples), tensors, strict=True))
+        args, kwargs = map_leaves(lambda x: given.get(id(x), x), self.call())
+        output, layers = run_recorded(self.module, lambda: self.module(*args, **kwargs))
         leaves, structure = jax.tree.flatten(output)
-        constants = [None if isinstance(x, torch.Tensor) else x for x in leaves]
+        constants = [None if torch.is_tensor(x) else x for x in leaves]
         self.seen().update(structure=structure, constants=constants, layers=list(layers))
-        return [x for x in leaves if isinstance(x, torch.Tensor)], list(layers.values())
-
-
-def fill_tensors(leaves: Sequence[Any], values: Sequence[Any]) -> list[Any]:
-    """`leaves`, with `values` in turn in the places of tensors and of None."""
-    rest = iter(values)
-    return [next(rest) if x is None or isinstance(x, torch.Tensor) else x for x in leaves]
+        return list(filter(torch.is_tensor, leaves)), list(layers.values())
 
 
 def export(
@@ -50,19 +57,25 @@ def export(
         # Torch warns about its own code: recurrent layers' weight lists, and a deprecated class.
         warnings.filterwarnings("ignore", message=".*_flat_weights.*")
         warnings.filterwarnings("ignore", message=".*LeafSpec.*")
-        # Copies, so that a tensor given twice is not taken for one argument.
-        copies = [x.detach().clone(memory_format=torch.contiguous_format) for x in tensors]
-        program = torch.export.export(module, tuple(copies), strict=False)
-        if _unsupported(program, rules):
+        try:
+            program = torch.export.export(module, tuple(tensors), strict=False)
+        except GuardOnDataDependentSymNode as error:
+            raise ValueError(f"A branch of the module {_DATA_DEPENDENT}") from error
+        if any(_lacks_rule(node, rules) for node in program.graph.nodes):
             _detach_no_grad_regions(program)
             program = program.run_decompositions(_decompositions(rules))
-    if missing := _unsupported(program, rules):
-        listed = "".join(f"\n  {name}, in {layer}" for name, layer in missing.items())
-        raise ValueError(
-            f"These operators have no JAX rule:{listed}\nGive each one a function of JAX arrays: "
-            f'module_to_jax(..., operators={{"{next(iter(missing))}": function}}).'
-        )
+    _check_supported(program, rules)
     return program
+
+
+def last_users(graph: Graph, outputs: Sequence[Node]) -> dict[Node, Node | None]:
+    """For each node that the outputs need, the last node to read it."""
+    last_user: dict[Node, Node | None] = dict.fromkeys(outputs)
+    for node in reversed(graph.nodes):
+        if node in last_user:
+            for source in node.all_input_nodes:
+                last_user.setdefault(source, node)
+    return last_user
 
 
 def layer_of(node: Node) -> str:
@@ -71,12 +84,27 @@ def layer_of(node: Node) -> str:
     return paths[-1].partition(".")[2] if paths else ""
 
 
-def _unsupported(program: ExportedProgram, rules: Mapping[str, Rule]) -> dict[str, str]:
+def _lacks_rule(node: Node, rules: Mapping[str, Rule]) -> bool:
+    return node.op == "call_function" and find_rule(node.target, rules) is None
+
+
+def _check_supported(program: ExportedProgram, rules: Mapping[str, Rule]) -> None:
+    needed = last_users(program.graph, [program.graph.output_node()])
     missing: dict[str, str] = {}
-    for node in program.graph.nodes:
-        if node.op == "call_function" and find_rule(node.target, rules) is None:
-            missing.setdefault(str(node.target), layer_of(node) or "the module's own forward")
-    return missing
+    dynamic = []
+    for node in filter(needed.__contains__, program.graph.nodes):
+        where = f"{node.target}, in {layer_of(node) or 'the module itself'}"
+        if node.meta.get("unbacked_bindings"):
+            dynamic.append(f"The shape or the number from {where}, {_DATA_DEPENDENT}")
+        elif _lacks_rule(node, rules) and not isinstance(node.meta.get("val"), _SYMBOLS):
+            missing.setdefault(str(node.target), where)
+    lines = dynamic[:1]
+    if missing:
+        example = f'module_to_jax(..., operators={{"{next(iter(missing))}": function}})'
+        lines += ["These operators have no JAX rule:", *(f"  {x}" for x in missing.values())]
+        lines.append(f"Give each one a function of JAX arrays: {example}.")
+    if lines:
+        raise ValueError("\n".join(lines))
 
 
 def _decompositions(rules: Mapping[str, Rule]) -> dict[Any, Any]:
@@ -99,7 +127,7 @@ def _detach_no_grad_regions(program: ExportedProgram) -> None:
         inner = operator.attrgetter(body.target)(program.graph_module)
         output = inner.graph.output_node()
         with inner.graph.inserting_before(output):
-            output.args = torch.fx.map_arg(
-                output.args, lambda x, g=inner.graph: g.call_function(aten.detach.default, (x,))
-            )
+            for result in output.all_input_nodes:
+                detached = inner.graph.call_function(aten.detach.default, (result,))
+                output.replace_input_with(result, detached)
         inner.recompile()

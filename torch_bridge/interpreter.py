@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from torch_bridge.exporting import layer_of
+from torch_bridge.exporting import last_users, layer_of
 from torch_bridge.operators.table import Rule, describe, find_rule
 
 # Where and how a tensor is stored is JAX's business.
@@ -25,7 +25,7 @@ def evaluate(
     key: jax.Array | None,
 ) -> list[Any]:
     """The values of `outputs`, given one input for each placeholder. Nothing else is computed."""
-    last_user = _last_users(graph, outputs)
+    last_user = last_users(graph, outputs)
     placeholders = graph.find_nodes(op="placeholder")
     values = {
         node: _as_recorded(x, _recorded(node))
@@ -49,23 +49,13 @@ def evaluate(
     return [values[node] for node in outputs]
 
 
-def _last_users(graph: Graph, outputs: Sequence[Node]) -> dict[Node, Node | None]:
-    """For each node that the outputs need, the last node to read it."""
-    last_user: dict[Node, Node | None] = dict.fromkeys(outputs)
-    for node in reversed(graph.nodes):
-        if node in last_user:
-            for source in node.all_input_nodes:
-                last_user.setdefault(source, node)
-    return last_user
-
-
 def _call(
     node: Node, values: Mapping[Node, Any], rules: Mapping[str, Rule], key: Any, index: int
 ) -> Any:
     rule = find_rule(node.target, rules)
     assert rule is not None  # Export has checked.
-    args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-    kwargs = {name: value for name, value in kwargs.items() if name not in _STORAGE_OPTIONS}
+    args, options = map_arg((node.args, node.kwargs), values.__getitem__)
+    kwargs: dict[str, Any] = {k: v for k, v in options.items() if k not in _STORAGE_OPTIONS}
     recorded, wanted = _recorded(node), _keyword_only(rule)
     if "result" in wanted:
         kwargs["result"] = recorded

@@ -10,12 +10,12 @@ import torch
 from torch.export.graph_signature import InputKind, OutputKind
 
 from roundel.rules import path_name
-from torch_bridge.exporting import Flattened, export, fill_tensors
+from torch_bridge.exporting import Flattened, export
 from torch_bridge.interpreter import evaluate
 from torch_bridge.mismatches import raise_mismatches
 from torch_bridge.operators import RULES
 from torch_bridge.operators.table import Rule, describe, rule_name
-from torch_bridge.tensors import is_array, to_jax, to_torch
+from torch_bridge.tensors import is_array, map_leaves, to_jax, to_torch
 
 Arrays = Mapping[str, Any]
 
@@ -46,11 +46,11 @@ def module_to_jax(
     """
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"Expected a torch.nn.Module, not {type(module).__name__}.")
-    args = tuple(example_args) if isinstance(example_args, tuple | list) else (example_args,)
     rules = RULES | {rule_name(op): rule for op, rule in (operators or {}).items()}
     params = to_jax(dict(module.named_parameters()), device)
     home = next((p.device for p in module.parameters()), None)
-    return JaxFunction(module, to_torch((args, dict(example_kwargs or {})), home), rules), params
+    example = to_torch((as_arguments(example_args), dict(example_kwargs or {})), home)
+    return JaxFunction(module, example, rules), params
 
 
 class JaxFunction:
@@ -62,8 +62,10 @@ class JaxFunction:
 
     def __init__(self, module: torch.nn.Module, example: Any, rules: Mapping[str, Rule]) -> None:
         self.__name__ = type(module).__name__
+        # Copies, so that a tensor given twice is not taken for one argument.
+        example = map_leaves(_fresh, example)
         flattened = Flattened(module, example)
-        arguments = _named_arguments(*example)
+        arguments = named_arguments(*example)
         tensors = {name: x for name, x in arguments.items() if isinstance(x, torch.Tensor)}
         program = export(flattened, list(tensors.values()), rules)
         self._rules, self._seen, self._graph = rules, flattened.seen(), program.graph
@@ -137,13 +139,14 @@ class JaxFunction:
         values = {
             **self._checked("parameters", params),
             **self._checked("buffers", buffers),
-            **self._checked("arguments", self._without_fixed(_named_arguments(args, kwargs))),
+            **self._checked("arguments", self._without_fixed(named_arguments(args, kwargs))),
             **self._constants,
         }
         inputs = [values[source] for source in self._sources]
         results = evaluate(self._graph, inputs, self._outputs + extra, self._rules, key)
-        leaves = fill_tensors(self._seen["constants"], results)
-        return self._seen["structure"].unflatten(leaves), results[len(self._outputs) :]
+        rest = iter(results)
+        leaves = [next(rest) if x is None else x for x in self._seen["constants"]]
+        return self._seen["structure"].unflatten(leaves), list(rest)
 
     def _without_fixed(self, arguments: dict[str, Any]) -> dict[str, Any]:
         for name, fixed in self._fixed.items():
@@ -181,11 +184,22 @@ class JaxFunction:
         return given
 
 
-def _named_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def as_arguments(args: Any) -> tuple[Any, ...]:
+    """A tuple of positional arguments, from a sequence of them or from the only one."""
+    return tuple(args) if isinstance(args, tuple | list) else (args,)
+
+
+def named_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The leaves of a call, under names such as `argument 0` and `argument mask`."""
     leaves = jax.tree.leaves_with_path((args, kwargs))
     return {f"argument {path_name(path[1:])}": leaf for path, leaf in leaves}
 
 
+@torch.inference_mode(False)
+def _fresh(x: Any) -> Any:
+    return x.detach().clone(memory_format=torch.contiguous_format) if torch.is_tensor(x) else x
+
+
 def _on_host(tree: Any) -> Any:
     """NumPy copies, which follow a computation to whichever device it runs on."""
-    return jax.tree.map(np.asarray, to_jax(tree))
+    return map_leaves(np.asarray, to_jax(tree))

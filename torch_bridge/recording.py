@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -33,9 +33,9 @@ def call_name(layer: str, earlier: Mapping[str, Any]) -> str:
 
 
 def run_recorded(
-    module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
+    module: torch.nn.Module, run: Callable[[], Any]
 ) -> tuple[Any, dict[str, torch.Tensor]]:
-    """The module's output, and the first tensor that each submodule returns, in running order."""
+    """What `run` returns, and the first tensor that each submodule returns, in running order."""
     layers: dict[str, torch.Tensor] = {}
 
     def record(name: str, layer: Any, inputs: Any, output: Any) -> None:
@@ -52,7 +52,7 @@ def run_recorded(
         if name
     ]
     try:
-        return plain(module(*args, **kwargs)), layers
+        return plain(run()), layers
     finally:
         for hook in hooks:
             hook.remove()

@@ -1,5 +1,6 @@
 """Tensors to arrays and back, bit for bit."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ def to_jax(tree: Any, device: jax.Device | None = None) -> Any:
     >>> to_jax(torch.tensor([1.0078125], dtype=torch.bfloat16))
     Array([1.00781], dtype=bfloat16)
     """
-    return jax.tree.map(lambda x: _array(x, device) if isinstance(x, torch.Tensor) else x, tree)
+    return map_leaves(lambda x: _array(x, device) if isinstance(x, torch.Tensor) else x, tree)
 
 
 def to_torch(tree: Any, device: torch.device | str | None = None) -> Any:
@@ -28,7 +29,18 @@ def to_torch(tree: Any, device: torch.device | str | None = None) -> Any:
     >>> to_torch({"x": jnp.arange(2.0)})
     {'x': tensor([0., 1.])}
     """
-    return jax.tree.map(lambda x: _tensor(x, device) if is_array(x) else x, tree)
+    return map_leaves(lambda x: _tensor(x, device) if is_array(x) else x, tree)
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """`jax.tree.map`, but dicts keep their order, which torch code may rely on."""
+
+    def visit(x: Any) -> Any:
+        if type(x) is dict:
+            return {key: map_leaves(function, value) for key, value in x.items()}
+        return function(x)
+
+    return jax.tree.map(visit, tree, is_leaf=lambda x: type(x) is dict)
 
 
 def is_array(x: Any) -> bool:

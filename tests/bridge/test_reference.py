@@ -2,6 +2,7 @@
 
 import functools
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -59,3 +60,39 @@ def test_shadow_optimizer_equals_the_emulator(case):
         assert torch.equal(weight, tensor(case["expected"]["narrow"][step]))
         assert torch.equal(optimizer.wide_weights[weight], tensor(case["expected"]["wide"][step]))
     assert torch.equal(frozen, torch.tensor(0.123))
+
+
+@pytest.mark.parametrize("case", golden.cases("microscaling"))
+def test_microscaling_equals_its_sources(case):
+    name = case["settings"]["format"] + ("-ceil" if "no_clip" in case["name"] else "")
+    got = reference.quantize(tensor(case["inputs"]["x"]), name)
+    rtol = 0 if case["tolerance"] == "exact" else 1e-6
+    np.testing.assert_allclose(got, golden.array(case["expected"]["y"]), rtol=rtol, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("float16", np.float16), ("bfloat16", ml_dtypes.bfloat16), ("e4m3", ml_dtypes.float8_e4m3)],
+)
+def test_floats_equal_a_cast(name, dtype):
+    x = torch.randint(-(2**19), 2**19, (20_000,), generator=torch.manual_seed(0)).int() << 12
+    x = x.view(torch.float32)
+    with np.errstate(over="ignore", invalid="ignore"):
+        expected = x.numpy().astype(dtype).astype(np.float32)
+    np.testing.assert_array_equal(reference.quantize(x, name), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "x", "expected"),
+    [
+        ("fixed8.0", [np.inf, -np.inf, 2.5, np.nan], [127, -128, 2, np.nan]),
+        ("bfp4", [7.75, 2.5], [7, 2]),
+        ("int4", [8.0, -7.6, 2.5], [8, -7, 2]),
+        ("int4-absmax", [7.0, -6.6, 2.5], [7, -7, 2]),
+        ("int2-asym", [-1.0, 0.6, 2.0], [-1, 1, 2]),
+        ("fp4-scaled", [12.0, 5.0, 1.4], [12, 4, 1]),
+        ("mxfp4-g2", [1.0, np.inf, 1.0], [np.nan, np.nan, 1]),
+    ],
+)
+def test_worked_examples(name, x, expected):
+    np.testing.assert_array_equal(reference.quantize(torch.tensor(x), name), expected)

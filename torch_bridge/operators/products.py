@@ -138,7 +138,7 @@ def _attention(
     scale = 1 / math.sqrt(queries.shape[-1]) if scale is None else scale
     scores = _matmul(queries, keys.swapaxes(-1, -2)) * scale
     if is_causal:
-        scores = jnp.where(jnp.tri(*scores.shape[-2:], dtype=bool), scores, -jnp.inf)
+        scores = jnp.where(jnp.tril(jnp.ones(scores.shape[-2:], bool)), scores, -jnp.inf)
     if mask is None:
         weights = jax.nn.softmax(scores)
     else:

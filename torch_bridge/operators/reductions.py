@@ -75,7 +75,7 @@ table.rule("std.correction")(lambda *args, **kwargs: _root(_variance(*args, **kw
 @table.rule("linalg_vector_norm")
 @in_float32
 def _norm(
-    x: Array, order: float = 2, dims: Any = None, keepdim: bool = False, dtype: Any = None
+    x: Array, order: Any = 2, dims: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> Array:
     if order <= 0 or order == float("inf"):
         return jnp.linalg.vector_norm(x, ord=order, axis=_axes(x, dims), keepdims=keepdim)

@@ -1,5 +1,6 @@
 """Quantizers, HBFP layers and the shadow optimizer in plain torch, as oracles for the JAX code."""
 
+from torch_bridge.reference.formats import quantize
 from torch_bridge.reference.hybrid import (
     HBFPConv2d,
     HBFPLinear,
@@ -16,5 +17,6 @@ __all__ = [
     "hbfp",
     "hbfp_product",
     "nearest",
+    "quantize",
     "stochastic",
 ]

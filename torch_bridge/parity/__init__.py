@@ -1,0 +1,1 @@
+"""Checks that a torch computation and a JAX one agree."""

@@ -1,0 +1,179 @@
+"""Outputs, layers and gradients of one call, in torch and in JAX."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+from flax import linen, nnx
+
+from roundel.rules import path_name
+from torch_bridge.modules import as_arguments, module_to_jax, named_arguments
+from torch_bridge.parity import counterparts
+from torch_bridge.parity.counterparts import Counterpart
+from torch_bridge.parity.devices import Devices, pick_devices
+from torch_bridge.parity.report import (
+    Difference,
+    ParityReport,
+    check_tolerance,
+    differences,
+    largest_magnitude,
+)
+from torch_bridge.recording import plain, run_recorded
+from torch_bridge.tensors import is_array, map_leaves
+from torch_bridge.weights.links import Layouts
+from torch_bridge.weights.names import Names
+
+# A gradient this far below the largest is rounding noise around a true zero.
+_NOISE = 2.0**-20
+
+
+def compare(
+    torch_function: Callable[..., Any],
+    jax_function: Callable[..., Any] | None,
+    args: Sequence[Any] | torch.Tensor,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    params: Any = None,
+    gradients: bool = True,
+    tolerance: float = 1e-4,
+    device: str | None = None,
+    names: Names | None = None,
+    layouts: Layouts = None,
+    channels_last: bool = False,
+) -> ParityReport:
+    """Run both sides on the same arguments, and report each tensor's error. Neither is changed.
+
+    Args:
+      torch_function: a module, or any function of tensors.
+      jax_function: a function, `module_to_jax`'s `apply`, or an nnx or linen module. With None,
+        the torch module is converted.
+      args: positional arguments, with tensors or arrays.
+      kwargs: keyword arguments.
+      params: the first argument of `jax_function`, by torch's names; or a linen module's variables.
+      gradients: also compare the gradients, for parameters and float arguments, of a fixed random
+        mix of the outputs.
+      tolerance: the error allowed, as a share of each tensor's largest magnitude. 0 is equality.
+      device: "cpu", "cuda" or "tpu". By default, an accelerator if there is one.
+      names: for a flax model, as in `weights_to_flax`.
+      layouts: likewise.
+      channels_last: the flax model takes and gives (batch, ..., channels), where torch has
+        (batch, channels, ...).
+
+    >>> compare(torch.tanh, jnp.tanh, [torch.randn(5)]).first_divergence is None
+    True
+    >>> print(compare(torch.abs, jnp.abs, [torch.zeros(5)]).first_divergence)
+    gradient argument 0
+    """
+    check_tolerance(tolerance)
+    devices, call = pick_devices(device), (as_arguments(args), dict(kwargs or {}))
+    is_flax = isinstance(jax_function, linen.Module | nnx.Module)
+    if not is_flax and (names or layouts or channels_last):
+        raise ValueError("names, layouts and channels_last apply to flax models only. Drop them.")
+    if jax_function is not None and not is_flax:
+        other = counterparts.of_function(jax_function, params)
+    elif not isinstance(torch_function, torch.nn.Module):
+        raise TypeError("A torch function that is no module needs a JAX function to compare with.")
+    elif jax_function is None:
+        apply, converted = module_to_jax(torch_function, *call)
+        other = counterparts.of_function(apply, converted if params is None else params)
+    else:
+        other = counterparts.of_flax(
+            jax_function, params, torch_function, names, layouts, channels_last
+        )
+    with devices.full_precision():
+        with_params = other.named_gradients is not None
+        expected, cotangents = _run_torch(torch_function, call, devices, gradients, with_params)
+        got = _run_jax(other, call, cotangents, devices)
+    # A layer is compared only if the other side has one that answers to it.
+    shared = {name: x for name, x in expected.layers.items() if name in got.layers}
+    rows = differences("layer", shared, {name: got.layers[name] for name in shared}, tolerance)
+    rows += differences("output", expected.outputs, got.outputs, tolerance)
+    if got.gradients:
+        rows += _gradient_differences(expected.gradients, got.gradients, tolerance)
+    return ParityReport(tuple(rows), tolerance, str(devices))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Results:
+    outputs: dict[str, Any]
+    layers: dict[str, Any]
+    gradients: dict[str, Any]
+
+
+def _named(tree: Any) -> dict[str, Any]:
+    return {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def _is_float(x: Any) -> bool:
+    return torch.is_tensor(x) and x.is_floating_point()
+
+
+def _run_torch(
+    function: Any, call: Any, devices: Devices, gradients: bool, with_params: bool
+) -> tuple[_Results, dict[str, torch.Tensor]]:
+    is_module = isinstance(function, torch.nn.Module)
+    with torch.inference_mode(False), torch.set_grad_enabled(gradients):
+        call = devices.on_torch(call)
+        params = dict(function.named_parameters()) if is_module else {}
+        # Gradients are listed from the last layer to the first, as they are computed.
+        params = {name: devices.on_torch(x) for name, x in reversed(params.items())}
+        sources = {**(params if with_params else {}), **named_arguments(*call)}
+        sources = {name: x.requires_grad_() for name, x in sources.items() if _is_float(x)}
+        args, kwargs = map_leaves(lambda x: x.clone() if _is_float(x) else x, call)
+        if is_module:
+            state = (params, devices.on_torch(dict(function.named_buffers())))
+            output, layers = run_recorded(
+                function, lambda: torch.func.functional_call(function, state, args, kwargs)
+            )
+        else:
+            output, layers = plain(function(*args, **kwargs)), {}
+        outputs = _named(output)
+        mixed = {name: y for name, y in outputs.items() if _is_float(y) and gradients and sources}
+        generator = torch.Generator().manual_seed(0)
+        cotangents = {k: torch.randn(y.shape, generator=generator).to(y) for k, y in mixed.items()}
+        total = sum((mixed[name] * cotangent).sum() for name, cotangent in cotangents.items())
+        if isinstance(total, torch.Tensor) and total.requires_grad:
+            total.backward()
+    found = {k: torch.zeros_like(x) if x.grad is None else x.grad for k, x in sources.items()}
+    return _Results(outputs, layers, found), cotangents
+
+
+def _run_jax(other: Counterpart, call: Any, cotangents: Any, devices: Devices) -> _Results:
+    call, cotangents = devices.on_jax((call, cotangents))
+    structure, arguments = jax.tree.structure(call), named_arguments(*call)
+    arrays = {name: x for name, x in arguments.items() if is_array(x)}
+    floats = {name: x for name, x in arrays.items() if jnp.issubdtype(x.dtype, jnp.floating)}
+
+    def mix(params: Any, floats: Any, arrays: Any, cotangents: Any) -> tuple[Any, Any]:
+        args, kwargs = jax.tree.unflatten(structure, (arguments | arrays | floats).values())
+        output, layers = other.run(params, args, kwargs)
+        outputs = _named(output)
+        alike = [k for k, c in cotangents.items() if k in outputs and outputs[k].shape == c.shape]
+        return sum(((outputs[k] * cotangents[k]).sum() for k in alike), 0.0), (outputs, layers)
+
+    inputs = (devices.on_jax(other.params), floats, arrays, cotangents)
+    if not cotangents:
+        outputs, layers = jax.jit(mix)(*inputs)[1]
+        return _Results(outputs, layers, {})
+    (by_param, by_input), (outputs, layers) = jax.jit(jax.grad(mix, (0, 1), has_aux=True))(*inputs)
+    named = other.named_gradients(by_param) if other.named_gradients else {}
+    return _Results(outputs, layers, {**named, **by_input})
+
+
+def _gradient_differences(
+    expected: Mapping[str, Any], got: Mapping[str, Any], tolerance: float
+) -> list[Difference]:
+    """Some gradients are zero but for rounding, such as that of the bias of attention's keys."""
+    sizes = {name: largest_magnitude(gradient) for name, gradient in expected.items()}
+    largest = max(sizes.values(), default=0.0)
+    rows = differences("gradient", expected, got, tolerance)
+    for index, row in enumerate(rows):
+        if not row.ok and max(row.absolute, sizes.get(row.name, 0.0)) <= _NOISE * largest:
+            relative, note = row.absolute / largest, "zero: relative to the largest gradient"
+            rows[index] = dataclasses.replace(
+                row, relative=relative, ok=relative <= tolerance, note=note
+            )
+    return rows

@@ -1,0 +1,1 @@
+"""Weights between torch's state dicts and flax's parameters."""

@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from torch_bridge import compare, module_to_jax, to_jax
+import roundel as rd
+from torch_bridge import compare, module_to_jax, reference, to_jax
 
 
 class Function(nn.Module):
@@ -143,3 +144,35 @@ def test_calls_that_do_not_fit_are_explained(net):
         apply(wrong, x)
     with pytest.raises(TypeError, match="to_jax"):
         apply(params, torch.ones(1, 3))
+
+
+def test_quantize_matmuls_turns_plain_layers_into_the_hbfp_references():
+    torch.manual_seed(0)
+    settings = {"mantissa_bits": 4, "tile": 4}
+    conv, linear = reference.HBFPConv2d(2, 3, 3, **settings), reference.HBFPLinear(2, 5, **settings)
+    theirs = nn.Sequential(conv, nn.ReLU(inplace=True), linear, nn.Linear(5, 2))
+    plain = nn.Sequential(nn.Conv2d(2, 3, 3), nn.ReLU(True), nn.Linear(2, 5), nn.Linear(5, 2))
+    plain.load_state_dict(theirs.state_dict())
+    x = torch.randn(5, 2, 4, 4)
+    apply, params = module_to_jax(plain, x)
+    ours = rd.quantize_matmuls(apply, {"3.weight": None, "*": rd.Recipe.shared(rd.HBFP(4, 4))})
+    compare(theirs, ours, x, params=params, tolerance=1e-5).check()
+
+
+def test_rules_find_every_kind_of_weight():
+    class Mixed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up = nn.ConvTranspose1d(4, 4, 2, 2, groups=2)
+            self.lstm = nn.LSTM(6, 4)
+            self.attention = nn.MultiheadAttention(4, 2)
+
+        def forward(self, x):
+            y = self.lstm(self.up(x))[0]
+            return self.attention(y, y.cos(), y.sin())[0]
+
+    x = np.ones((2, 4, 3), np.float32)
+    apply, params = module_to_jax(Mixed(), x)
+    # A rule that decides no product is an error.
+    rules = [(name, "mxfp8") for name in params if "weight" in name] + [("activations", None)]
+    assert jax.eval_shape(rd.quantize_matmuls(apply, rules), params, x).shape == (2, 4, 4)

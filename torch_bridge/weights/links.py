@@ -159,7 +159,11 @@ class Linker:
         layout, is_plain_conv = self._torch.layouts.get(name), isinstance(leaf.layer, nnx.Conv)
         if layout == "in_out" and self._torch.tensors[name].dim() > 2 and not is_plain_conv:
             return ["in_out", "transpose_kernel"]
-        if layout is None and is_plain_conv and getattr(leaf.layer, "input_dilation", 0) in (1, None):
+        if (
+            layout is None
+            and is_plain_conv
+            and getattr(leaf.layer, "input_dilation", 0) in (1, None)
+        ):
             return ["out_in"]
         return [layout] if layout else ["out_in", "in_out"]
 

@@ -1,5 +1,6 @@
 """Hugging Face models against torch: tiny ones always, and pretrained ones with -m pretrained."""
 
+import jax
 import pytest
 import torch
 import transformers as hf
@@ -40,27 +41,36 @@ def check(model):
     torch.manual_seed(0)
     if model.main_input_name == "pixel_values":
         size = getattr(model.config, "image_size", 224 if model.name_or_path else 32)
-        inputs = {"pixel_values": torch.randn(1, 3, size, size)}
+        inputs = {"pixel_values": torch.randn(1, 3, size, size).to(model.dtype)}
     else:
         mask = (torch.arange(16) < torch.tensor([[16], [11]])).long()
         ids = torch.randint(model.config.vocab_size, mask.shape) * mask
         inputs = {"input_ids": ids, "attention_mask": mask}
     report = compare(model.eval(), None, (), inputs, tolerance=1e-4)
-    stages = ("layer", "output", "gradient")
-    print(model.name_or_path, {stage: f"{report.largest(stage=stage):.1e}" for stage in stages})
+    gradients = [d for d in report.differences if d.stage == "gradient"]
+    largest = max(d.absolute / d.relative for d in gradients if d.relative)
+    errors = {stage: report.largest(stage=stage) for stage in ("output", "layer", "gradient")}
+    errors["whole gradient"] = report.largest("absolute", "gradient") / largest
+    print(model.name_or_path, model.dtype, {name: f"{x:.1e}" for name, x in errors.items()})
     report.check()
-    compared = {d.name for d in report.differences if d.stage == "gradient"}
-    assert compared >= dict(model.named_parameters()).keys()
+    assert {d.name for d in gradients} >= dict(model.named_parameters()).keys()
+    return errors
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_tiny(name):
     kind, settings = getattr(hf, MODELS[name][0]), MODELS[name][1]
     torch.manual_seed(0)
-    check(kind(kind.config_class(**settings)))
+    assert check(kind(kind.config_class(**settings)))["gradient"] <= 1e-4
 
 
 @pytest.mark.pretrained
 @pytest.mark.parametrize("name", MODELS)
 def test_pretrained(name):
-    check(getattr(hf, MODELS[name][0]).from_pretrained(name, dtype=torch.float32))
+    model = getattr(hf, MODELS[name][0]).from_pretrained(name, dtype=torch.float32)
+    errors = check(model)
+    assert max(errors["output"], errors["whole gradient"]) <= 1e-4
+    if errors["gradient"] > 1e-4:
+        # If that is rounding and no fault, it goes away in float64.
+        with jax.enable_x64():
+            assert check(model.double())["gradient"] <= 1e-4

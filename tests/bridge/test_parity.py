@@ -74,6 +74,14 @@ def test_a_fault_in_the_gradient_alone_is_found():
     assert [d.ok for d in report.differences] == [True, False]
 
 
+@pytest.mark.parametrize(("factor", "ok"), [(1.001, True), (1.1, False), (0.0, False)])
+def test_a_small_gradient_has_more_room_but_cannot_hide_a_fault(factor, ok):
+    def ours(x, y):
+        return x + 1e-5 * factor * y
+
+    assert bool(compare(lambda x, y: x + 1e-5 * y, ours, (torch.ones(1), torch.ones(1)))) == ok
+
+
 def test_the_first_step_that_diverges_is_named(net):
     module, x = net
     before = copy.deepcopy(module.state_dict())

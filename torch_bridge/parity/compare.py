@@ -1,6 +1,7 @@
 """Outputs, layers and gradients of one call, in torch and in JAX."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -56,6 +57,8 @@ def compare(
       gradients: also compare the gradients, for parameters and float arguments, of a fixed random
         mix of the outputs.
       tolerance: the error allowed, as a share of each tensor's largest magnitude. 0 is equality.
+        A gradient may instead be within that share of the largest gradient, if it is also within
+        the square root of that share of itself.
       device: "cpu", "cuda" or "tpu". By default, an accelerator if there is one.
       names: for a flax model, as in `weights_to_flax`.
       layouts: likewise.
@@ -166,14 +169,18 @@ def _run_jax(other: Counterpart, call: Any, cotangents: Any, devices: Devices) -
 def _gradient_differences(
     expected: Mapping[str, Any], got: Mapping[str, Any], tolerance: float
 ) -> list[Difference]:
-    """Some gradients are zero but for rounding, such as that of the bias of attention's keys."""
+    """Small gradients are sums of large terms that cancel, so the largest one sets their noise."""
     sizes = {name: largest_magnitude(gradient) for name, gradient in expected.items()}
     largest = max(sizes.values(), default=0.0)
     rows = differences("gradient", expected, got, tolerance)
     for index, row in enumerate(rows):
-        if not row.ok and max(row.absolute, sizes.get(row.name, 0.0)) <= _NOISE * largest:
-            relative, note = row.absolute / largest, "zero: relative to the largest gradient"
-            rows[index] = dataclasses.replace(
-                row, relative=relative, ok=relative <= tolerance, note=note
-            )
+        if row.ok or row.absolute > tolerance * largest:
+            continue
+        if max(row.absolute, sizes[row.name]) <= _NOISE * largest:
+            note = "zero but for rounding; relative to the largest gradient"
+            row = dataclasses.replace(row, relative=row.absolute / largest, ok=True, note=note)
+        elif row.relative <= math.sqrt(tolerance):
+            note = f"{row.absolute / largest:.1e} of the largest gradient"
+            row = dataclasses.replace(row, ok=True, note=note)
+        rows[index] = row
     return rows

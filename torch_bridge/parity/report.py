@@ -21,7 +21,7 @@ class Difference:
       absolute: the largest |JAX - torch|.
       relative: that, over the largest magnitude in torch's tensor.
       ulps: the largest distance in units in the last place of torch's dtype.
-      ok: whether `relative` is within the tolerance. Integers have to be equal.
+      ok: whether the error is within the tolerance. Integers have to be equal.
       note: anything else that there is to say.
     """
 
@@ -119,33 +119,45 @@ def difference(stage: str, name: str, expected: Any, got: Any, tolerance: float)
         return _unlike(stage, name, f"shape {a.shape} in torch, {b.shape} in JAX")
     if np.iscomplexobj(a) or np.iscomplexobj(b):
         a, b = (np.stack([x.real, x.imag]) for x in (a, b))
-    is_float = jnp.issubdtype(a.dtype, jnp.floating)
-    wide_a, wide_b = a.astype(np.float64), b.astype(np.float64)
-    unequal = (wide_a != wide_b) & ~(np.isnan(wide_a) & np.isnan(wide_b)) if is_float else a != b
-    if not unequal.any():
-        return Difference(stage, name, 0.0, 0.0, 0.0, True)
-    absolute = float(np.abs(wide_a[unequal] - wide_b[unequal]).max())
+    errors = [_errors(*pair) for pair in zip(_chunks(a), _chunks(b), strict=True)]
+    absolute, ulps = map(float, np.max(errors, axis=0))
     if not math.isfinite(absolute):
         return _unlike(stage, name, "NaN or infinity on one side")
     scale = largest_magnitude(a)
-    relative = absolute / scale if scale else math.inf
-    if not is_float:
-        return Difference(stage, name, absolute, relative, absolute, False)
-    with np.errstate(over="ignore"):
-        ulps = np.abs(_rank(a[unequal]) - _rank(b[unequal].astype(a.dtype))).max()
-    return Difference(stage, name, absolute, relative, float(ulps), relative <= tolerance)
+    relative = absolute and (absolute / scale if scale else math.inf)
+    allowed = tolerance if jnp.issubdtype(a.dtype, jnp.floating) else 0
+    return Difference(stage, name, absolute, relative, ulps, relative <= allowed)
 
 
 def largest_magnitude(x: Any) -> float:
     """The largest finite magnitude in a tensor or an array."""
-    sizes = np.abs(to_numpy(x)).astype(np.float64)
-    return float(sizes.max(initial=0, where=np.isfinite(sizes)))
+    sizes = (np.abs(chunk).astype(np.float64) for chunk in _chunks(to_numpy(x)))
+    return max(float(size[np.isfinite(size)].max(initial=0)) for size in sizes)
+
+
+def _chunks(x: np.ndarray) -> list[np.ndarray]:
+    """Pieces that fit the cache. Whole float64 copies of a large model would take minutes."""
+    return np.array_split(x.reshape(-1), x.size // 8192 + 1)
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _errors(a: np.ndarray, b: np.ndarray) -> tuple[float, float]:
+    """The largest absolute error, and the largest in the last place."""
+    if not jnp.issubdtype(a.dtype, jnp.floating):
+        absolute = np.abs(a.astype(np.longdouble) - b.astype(np.longdouble)).max(initial=0)
+        return absolute, absolute
+    gap = np.abs(a.astype(np.float64) - b.astype(np.float64))
+    ulps = np.abs(_rank(a) - _rank(b.astype(a.dtype)))
+    if np.isnan(gap).any():
+        unequal = (a != b) & ~(np.isnan(a) & np.isnan(b))
+        gap, ulps = gap[unequal], ulps[unequal]
+    return gap.max(initial=0), ulps.max(initial=0)
 
 
 def _rank(x: np.ndarray) -> np.ndarray:
     """Each float's place among the floats of its dtype, counted from zero."""
     magnitude = np.abs(x).view(f"u{x.itemsize}").astype(np.longdouble if x.itemsize > 4 else float)
-    return np.where(x < 0, -magnitude, magnitude)
+    return np.copysign(magnitude, x.astype(np.float64))
 
 
 def _unlike(stage: str, name: str, note: str) -> Difference:

@@ -9,7 +9,8 @@ if importlib.util.find_spec("torch") is None:
 
 from torch_bridge import reference
 from torch_bridge.modules import module_to_jax
-from torch_bridge.optimizers import optimizer_to_optax
+from torch_bridge.optimizers import optimizer_from_optax, optimizer_to_optax
+from torch_bridge.optimizers_description import describe_optimizer
 from torch_bridge.parity.compare import compare
 from torch_bridge.parity.report import ParityReport
 from torch_bridge.parity.training import compare_training
@@ -21,7 +22,9 @@ __all__ = [
     "ParityReport",
     "compare",
     "compare_training",
+    "describe_optimizer",
     "module_to_jax",
+    "optimizer_from_optax",
     "optimizer_to_optax",
     "read_state_dict",
     "reference",

@@ -26,7 +26,7 @@ class Outer(Config):
 
 EXPECTED = Outer(1e-3, 10, "sign_sgd", ("no",), None, True, Inner((0.0, 0.5)))
 FILES = {
-    "a.yaml": "# café\nRate: 1e-3\nsteps: 010\nmethod: Sign-SGD\nkeys: [no]\nclip: ~\n"
+    "a.yaml": "# café\nRate: 1e-3\nsteps:\xa0010\nmethod: Sign-SGD\nkeys: [no]\nclip: ~\n"
     "shuffle: Yes\ninner:\n  betas: [0, .5]\n",
     "a.YML": "---\nrate: '0.001'\nsteps: 1e1\nmethod: sign_sgd\nkeys: no\nclip: None\n"
     "shuffle: true\ninner: {<<: {betas: [0, 0.5]}}\n---\n",
@@ -78,7 +78,7 @@ def test_overrides_win():
         ("a.yaml", "rate: 1\nversion: 2", "version 2"),
         ("a.yaml", "", "Give a value for rate"),
         ("a.yaml", "rate: 1\n---\nrate: 2", "several YAML documents"),
-        ("a.yaml", "rate: [1", "line 1"),
+        ("a.yaml", "rate: [1", "not valid YAML.*line 1"),
         ("a.yaml", "rate: !!python/name:math.pi", "could not determine a constructor"),
         ("a.json", "[1]", "keys with their values"),
         ("a.ini", "rate = 1", r"must end in one of \.toml"),

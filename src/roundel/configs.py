@@ -74,8 +74,8 @@ class Config:
         """Read the config from a `.toml`, `.yaml`, `.yml` or `.json` file. `overrides` win."""
         try:
             return cls.from_dict(_read(Path(path)), **overrides)
-        except (ValueError, yaml.YAMLError) as error:
-            raise ValueError(f"{path}: {' '.join(str(error).split())}") from error
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from error
 
     def to_dict(self) -> dict[str, Any]:
         """The settings and their version, ready for JSON; `from_dict` reads them back."""
@@ -133,7 +133,12 @@ def _read(path: Path) -> Mapping[str, Any]:
     parse = _PARSERS.get(path.suffix.lower())
     if parse is None:
         raise ValueError(f"The file's name must end in one of {', '.join(_PARSERS)}.")
-    settings = parse("\n".join(line.rstrip() for line in _decode(path.read_bytes()).splitlines()))
+    lines = _decode(path.read_bytes()).replace("\N{NO-BREAK SPACE}", " ").splitlines()
+    try:
+        settings = parse("\n".join(line.rstrip() for line in lines))
+    except (json.JSONDecodeError, tomllib.TOMLDecodeError, yaml.YAMLError) as error:
+        reason = " ".join(str(error).replace('"<unicode string>", ', "").split())
+        raise ValueError(f"This is not valid {path.suffix[1:].upper()}: {reason}") from error
     if not isinstance(settings, Mapping):
         raise ValueError("The file must hold keys with their values.")
     return settings

@@ -16,7 +16,6 @@ from flax import linen
 from sklearn.datasets import load_digits
 
 import roundel as rd
-from roundel.ops import fixed_point
 
 WEIGHTS, MOMENTUM = rd.FixedPoint(8, 4), rd.FixedPoint(8, 5)
 ACTIVATIONS, GRADIENTS = rd.FixedPoint(8, 3), rd.FixedPoint(8, 7)
@@ -40,7 +39,7 @@ class Network(linen.Module):
         layers: Any = linen
         formats = {}
         if self.rounding is not None:
-            layers = fixed_point
+            layers = rd.fixed_point
             output = rd.Quantizer(ACTIVATIONS, gradient=rd.Quantizer(GRADIENTS, self.rounding))
             formats = {"format": output, "param_format": WEIGHTS}
         for features, stride in [(8, 1), (16, 2)]:

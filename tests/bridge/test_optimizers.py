@@ -13,8 +13,7 @@ import torch
 import roundel as rd
 from tests.bridge.poptorch_stand_ins import poptorch
 from tests.optim.trajectories import assert_close, normal, run
-from torch_bridge.optimizers import optimizer_from_optax, optimizer_to_optax
-from torch_bridge.tensors import to_jax
+from torch_bridge import optimizer_from_optax, optimizer_to_optax, to_jax
 
 KINDS = ["SGD", "Adam", "AdamW", "RMSprop"]
 

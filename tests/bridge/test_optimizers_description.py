@@ -6,8 +6,7 @@ import torch
 
 from tests import golden
 from tests.bridge.poptorch_stand_ins import poptorch
-from torch_bridge.optimizers import optimizer_to_optax
-from torch_bridge.optimizers_description import describe_optimizer
+from torch_bridge import describe_optimizer, optimizer_to_optax
 
 OUR_NAMES = {
     "learningRate": "learning_rate",

@@ -7,7 +7,7 @@ import torch
 from flax import nnx
 
 import roundel as rd
-from roundel.ops import fixed_point
+from roundel import fixed_point
 from tests import golden
 from tests.optim.trajectories import arrays, assert_close, assert_same, normal
 

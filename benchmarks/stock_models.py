@@ -9,7 +9,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -56,6 +56,22 @@ class Task:
     steps: int
     learning_rate: float
 
+    def loss(self, params: Any, state: Any, batch: Batch, key: Any, train: bool) -> Any:
+        logits, state = self.model.apply(
+            {"params": params, **state}, batch[0], train, rngs=key, mutable=["batch_stats"]
+        )
+        errors = optax.softmax_cross_entropy_with_integer_labels(logits, batch[1])
+        return errors.mean(), (state, jnp.mean(logits.argmax(-1) == batch[1]))
+
+
+class Run(NamedTuple):
+    """A trained model, with its figures on the held-out data."""
+
+    loss: float
+    accuracy: float
+    params: Any
+    state: Any
+
 
 def digits() -> Task:
     images, labels = load_digits(return_X_y=True)
@@ -88,21 +104,14 @@ def text(path: Path) -> Task:
     return Task(LSTM(), batch, held_out, steps=1000, learning_rate=1e-2)
 
 
-def runs(task: Task, recipe: str | None, seeds: int) -> Iterator[tuple[float, float]]:
-    """Each seed's held-out loss and accuracy. A seed fixes the start, the batches and dropout."""
-
-    def loss(params: Any, state: Any, batch: Batch, key: Any, train: bool) -> Any:
-        logits, state = task.model.apply(
-            {"params": params, **state}, batch[0], train, rngs=key, mutable=["batch_stats"]
-        )
-        errors = optax.softmax_cross_entropy_with_integer_labels(logits, batch[1])
-        return errors.mean(), (state, jnp.mean(logits.argmax(-1) == batch[1]))
+def runs(task: Task, recipe: str | None, seeds: int) -> Iterator[Run]:
+    """One run for each seed, which fixes the start, the batches and dropout."""
 
     def objective(params: Any, state: Any, batch: Batch, key: Any, train: bool) -> Any:
         dropout_key, rounding_key = jax.random.split(key)
         if recipe is None:
-            return loss(params, state, batch, dropout_key, train)
-        quantized = rd.quantize_matmuls(loss, recipe)
+            return task.loss(params, state, batch, dropout_key, train)
+        quantized = rd.quantize_matmuls(task.loss, recipe)
         return quantized(params, state, batch, dropout_key, train, rounding_key=rounding_key)
 
     schedule = optax.warmup_cosine_decay_schedule(
@@ -133,22 +142,13 @@ def runs(task: Task, recipe: str | None, seeds: int) -> Iterator[tuple[float, fl
             carry = step(*carry, task.batches(rng))
         params, state, _, key = carry
         value, (_, accuracy) = evaluate(params, state, task.held_out, key=key)
-        yield float(value), float(accuracy)
+        yield Run(float(value), float(accuracy), params, state)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", choices=["resnet", "lstm"])
-    parser.add_argument("--text", type=Path, help="the LSTM's text; the last tenth is held out")
-    parser.add_argument("--seeds", type=int, default=3)
-    options = parser.parse_args()
-    if (options.model == "lstm") != (options.text is not None):
-        parser.error("--text goes with the LSTM, which needs it.")
-    task = digits() if options.model == "resnet" else text(options.text)
-
+def compare(task: Task, seeds: int) -> None:
     means = []
     for recipe in (None, "hbfp8"):
-        results = np.array(list(runs(task, recipe, options.seeds)))
+        results = np.array([(run.loss, run.accuracy) for run in runs(task, recipe, seeds)])
         means.append(results.mean(0))
         each = ", ".join(f"{loss:.4f} ({accuracy:.2%})" for loss, accuracy in results)
         print(
@@ -157,6 +157,31 @@ def main() -> None:
     (plain_loss, plain_accuracy), (loss, accuracy) = means
     points = 100 * (accuracy - plain_accuracy)
     print(f"difference: {loss / plain_loss - 1:+.2%} of the loss, {points:+.2f} points of accuracy")
+
+
+def report(task: Task, plot: Path) -> None:
+    (run,) = runs(task, None, seeds=1)
+    reporter = rd.report_matmuls(task.loss, "hbfp8", compare=["mxfp8", "fp8", "nvfp4", "mxfp4"])
+    batch = task.batches(np.random.default_rng(1))
+    found = reporter(run.params, run.state, batch, jax.random.key(0), True)
+    print(found)
+    found.plot(plot)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=["resnet", "lstm"])
+    parser.add_argument("--text", type=Path, help="the LSTM's text; the last tenth is held out")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--plot", type=Path, help="only train in float32, and plot its report")
+    options = parser.parse_args()
+    if (options.model == "lstm") != (options.text is not None):
+        parser.error("--text goes with the LSTM, which needs it.")
+    task = digits() if options.model == "resnet" else text(options.text)
+    if options.plot is None:
+        compare(task, options.seeds)
+    else:
+        report(task, options.plot)
 
 
 if __name__ == "__main__":

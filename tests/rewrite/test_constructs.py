@@ -184,6 +184,28 @@ def test_grad_inside_equals_grad_outside_with_rules_and_reused_copies(recipe):
     assert_close(inside, jax.jit(jax.grad(rd.quantize_matmuls(loss, rules), (0, 1)))(PARAMS, X))
 
 
+def test_grad_inside_tells_the_two_gradients_of_a_product_without_weights_apart():
+    def gradient(dot, p, x):
+        return jax.grad(lambda x: jnp.sin(dot(jnp.tanh(x), jnp.cos(x))).sum())(x)
+
+    quantized = jax.jit(rd.quantize_matmuls(functools.partial(gradient, jnp.matmul), RECIPE))
+    assert_close(quantized(PARAMS, X[:4]), jax.jit(functools.partial(gradient, matmul))({}, X[:4]))
+
+
+def test_weights_keep_their_rules_through_training_steps():
+    def train(first, p, x):
+        def step(p, _):
+            grads = jax.grad(lambda p: jnp.sin(jnp.tanh(first(x, p["a"])) @ p["b"]).sum())(p)
+            return jax.tree.map(lambda w, g: w - 0.1 * g, p, grads), None
+
+        return lax.scan(step, p, length=2)[0]
+
+    quantized = rd.quantize_matmuls(functools.partial(train, jnp.matmul), {"a": RECIPE, "b": None})
+    assert_close(
+        jax.jit(quantized)(PARAMS, X), jax.jit(functools.partial(train, matmul))(PARAMS, X)
+    )
+
+
 def test_a_gradient_penalty_can_be_trained():
     def penalty(p, x):
         return jnp.square(jax.grad(lambda x: plain(jnp.matmul, p, x).sum())(x)).sum()

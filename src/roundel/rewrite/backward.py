@@ -45,7 +45,11 @@ def recognise(
         other = int(shapes[2] != origin.shapes[1])
     else:  # JAX puts the cotangent first; a rule that a person wrote may not.
         other = int(shapes[0] == origin.shapes[2] or shapes[1] != origin.shapes[2])
-    by_weight = is_weight(origins[other]) if origin.weight else shapes[other] == origin.shapes[1]
+    if origin.weight:
+        by_weight = is_weight(origins[other])
+    else:
+        is_input = site.eqn.invars[other] is origin.ordered(origin.eqn.invars)[0]
+        by_weight = shapes[other] == origin.shapes[1] and not is_input
     return dataclasses.replace(
         site,
         names=origin.names,

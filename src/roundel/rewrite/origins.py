@@ -52,7 +52,10 @@ class Flow(enum.Enum):
 
     CONSTANT = enum.auto()
     ACTIVATION = enum.auto()
+    UPDATE = enum.auto()
+    """Made from a weight's gradient, in a function that takes training steps."""
     COTANGENT = enum.auto()
+    """Made from an argument of a custom backward rule."""
 
 
 Weight: TypeAlias = tuple[View, ...]
@@ -83,7 +86,7 @@ def rearranged(origin: Origin, change: Callable[[Sequence[Axis]], Sequence[Axis]
 
 def join(origins: Sequence[Origin]) -> Origin:
     """The origin of a value that may be any of these, or is made of them all."""
-    for flow in (Flow.COTANGENT, Flow.ACTIVATION):
+    for flow in (Flow.COTANGENT, Flow.UPDATE, Flow.ACTIVATION):
         if flow in origins:
             return flow
     return tuple(dict.fromkeys(v for origin in origins for v in views_of(origin))) or Flow.CONSTANT
@@ -129,14 +132,14 @@ def _result(eqn: core.JaxprEqn, origins: Sequence[Origin], shape: tuple[int, ...
 def _computed(
     name: str, origins: Sequence[Origin], shapes: Sequence[Any], shape: tuple[int, ...]
 ) -> Origin:
-    """Arithmetic on weights gives a weight: one that is normalised, masked or merged."""
+    """Arithmetic on weights gives a weight: one that is normalised, masked, merged or updated."""
     elementwise = all(old in (shape, ()) or len(old) == len(shape) for old in shapes)
     full = [o for o, old in zip(origins, shapes, strict=True) if old == shape and is_weight(o)]
     matrices = tuple(view for origin in full for view in views_of(origin) if _is_matrix(view))
     joined = join(origins)
     if joined is Flow.COTANGENT or (joined is Flow.ACTIVATION and name not in _MASKS):
         return joined
-    if joined is Flow.ACTIVATION and not matrices:
+    if isinstance(joined, Flow) and not matrices:
         return joined
     views = matrices or views_of(join(full or origins))
     lost: tuple[Axis, ...] = (None,) * len(shape)

@@ -109,8 +109,8 @@ class Planner:
                 plans, results = self._container(eqn, inputs, here)
                 steps[index] = Container(plans, inputs, here, number)
             elif _holds_product(eqn):
-                steps[index] = self._site(eqn, inputs, here)
-                results = [_product_origin(inputs)] * len(eqn.outvars)
+                steps[index] = site = self._site(eqn, inputs, here)
+                results = [_product_origin(site, inputs)] * len(eqn.outvars)
             else:
                 results = follow(eqn, inputs)
             known.update(zip(eqn.outvars, results, strict=True))
@@ -216,6 +216,8 @@ def _weight_side(eqn: core.JaxprEqn, origins: Sequence[Origin]) -> int:
     return int(merit(origins[1]) >= merit(origins[0]))
 
 
-def _product_origin(origins: Sequence[Origin]) -> Origin:
+def _product_origin(site: Site, origins: Sequence[Origin]) -> Origin:
     """A product of weights alone is no activation: `w + a @ b` is still the weight `w`."""
+    if site.stage == product.WEIGHT_GRAD and site.weight:
+        return join([*origins, Flow.UPDATE])
     return Flow.CONSTANT if all(map(is_weight, origins)) else join([*origins, Flow.ACTIVATION])

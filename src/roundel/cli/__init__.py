@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import typer
 
 from roundel.cli.formats import formats
+from roundel.cli.parity import parity
 from roundel.cli.train import train
 
 app = typer.Typer(
@@ -15,7 +16,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (train, formats):
+for command in (train, formats, parity):
     app.command()(command)
 
 

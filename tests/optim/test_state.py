@@ -57,7 +57,9 @@ def test_a_tiny_second_moment_does_not_blow_a_step_up(format, rounding):
     grads[:, 0], grads[0, 1:] = 1, np.geomspace(1e-6, 1, 63)
     path, _ = run(rd.quantize_state(optax.adam(1.0), format, rounding), 0 * grads[0], grads)
     steps = np.abs(np.diff(path, axis=0))
-    assert steps.max() < (1.1 if "8" in format else 3)
+    # At worst the first moment rounds up by one code while the second rounds down by one.
+    assert steps.max() < (2 if "8" in format else 4)
+    assert steps[:, grads[0] <= 1e-3].max() < 1.1 or "8" not in format
 
 
 @pytest.mark.parametrize("format", ["bfp8", "mxfp8", "nvfp4", "int8-g64", "int8-asym-bf16"])

@@ -31,7 +31,7 @@ def lower(function, *args):
 
 
 def test_lowering_refuses_what_a_platform_lacks():
-    with pytest.raises(NotImplementedError, match="schur|Schur"):
+    with pytest.raises(NotImplementedError, match=r"(?i)schur"):
         lower(jax.scipy.linalg.schur, shaped(4, 4))
 
 

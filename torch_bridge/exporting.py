@@ -40,13 +40,35 @@ class Flattened(torch.nn.Module):
 
     def forward(self, *tensors: torch.Tensor) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         examples = filter(torch.is_tensor, jax.tree.leaves(self.call()))
-        given = dict(zip(map(id, examples), tensors, strict=True))
+        # Copies, since the module may write to its arguments.
+        given = {id(example): x.clone() for example, x in zip(examples, tensors, strict=True)}
         args, kwargs = map_leaves(lambda x: given.get(id(x), x), self.call())
         output, layers = run_recorded(self.module, lambda: self.module(*args, **kwargs))
         leaves, structure = jax.tree.flatten(output)
         constants = [None if torch.is_tensor(x) else x for x in leaves]
         self.seen().update(structure=structure, constants=constants, layers=list(layers))
-        return list(filter(torch.is_tensor, leaves)), list(layers.values())
+        outputs = list(filter(torch.is_tensor, leaves))
+        if names := _custom_backward_passes(outputs):
+            warnings.warn(
+                f"Export leaves out the backward pass of {', '.join(names)}, so JAX differentiates "
+                "the forward code. If that is not the same, use torch.library.custom_op, and give "
+                "it a jax.custom_vjp in operators=.",
+                stacklevel=1,
+            )
+        return outputs, list(layers.values())
+
+
+def _custom_backward_passes(outputs: Sequence[torch.Tensor]) -> list[str]:
+    """The name of each `torch.autograd.Function` that the outputs come through."""
+    reached: set[Any] = set()
+    pending: list[Any] = [y.grad_fn for y in outputs]
+    while pending:
+        if (step := pending.pop()) is not None and step not in reached:
+            reached.add(step)
+            pending += [earlier for earlier, _ in step.next_functions]
+    kinds = {step._forward_cls for step in reached if hasattr(step, "_forward_cls")}
+    # A custom operator's rule brings its own gradient.
+    return sorted(kind.__name__ for kind in kinds if not kind.__name__.startswith("Generated"))
 
 
 def export(

@@ -46,6 +46,10 @@ def module_to_jax(
     """
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"Expected a torch.nn.Module, not {type(module).__name__}.")
+    if any(
+        isinstance(m, torch.jit.ScriptModule) or hasattr(m, "_orig_mod") for m in module.modules()
+    ):
+        raise TypeError("Convert the module as it was before torch.jit or torch.compile.")
     rules = RULES | {rule_name(op): rule for op, rule in (operators or {}).items()}
     params = to_jax(dict(module.named_parameters()), device)
     home = next((p.device for p in module.parameters()), None)
@@ -197,7 +201,10 @@ def named_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str,
 
 @torch.inference_mode(False)
 def _fresh(x: Any) -> Any:
-    return x.detach().clone(memory_format=torch.contiguous_format) if torch.is_tensor(x) else x
+    if not torch.is_tensor(x):
+        return x
+    copy = x.detach().clone(memory_format=torch.contiguous_format)
+    return copy.requires_grad_(copy.is_floating_point())
 
 
 def _on_host(tree: Any) -> Any:

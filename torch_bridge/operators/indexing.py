@@ -124,6 +124,18 @@ def _scatter_reduce(
     return total / count if jnp.issubdtype(x.dtype, jnp.floating) else total // count
 
 
+@table.rule("masked_scatter")
+def _masked_scatter(x: Array, mask: Array, source: Array) -> Array:
+    mask = jnp.broadcast_to(mask, jnp.broadcast_shapes(x.shape, mask.shape))
+    turn = jnp.cumsum(mask.reshape(-1)).reshape(mask.shape) - 1
+    return jnp.where(mask, jnp.take(source.reshape(-1), turn), x)
+
+
+@table.rule("bucketize")
+def _bucketize(x: Array, edges: Array, out_int32: bool = False, right: bool = False) -> Array:
+    return jnp.searchsorted(edges, x, "right" if right else "left")
+
+
 @table.rule("one_hot")
 def _one_hot(ids: Array, classes: int = -1) -> Array:
     return jax.nn.one_hot(ids, classes, dtype=ids.dtype)

@@ -45,6 +45,12 @@ def _einsum(equation: str, operands: Sequence[Array], path: Any = None) -> Array
     return jnp.einsum(equation, *operands, preferred_element_type=_accumulator(operands[0]))
 
 
+@table.rule("bilinear")
+def _bilinear(x: Array, y: Array, weight: Array, bias: Array | None = None) -> Array:
+    product = _einsum("...i,oij,...j->...o", [x, weight, y])
+    return product if bias is None else product + bias
+
+
 @table.rule("convolution")
 def _convolution(
     x: Array,

@@ -1,4 +1,4 @@
-"""Sums, extremes, norms and sorting."""
+"""Sums, extremes, norms, Fourier transforms and sorting."""
 
 import functools
 from collections.abc import Callable
@@ -83,6 +83,11 @@ def _norm(
     return _root(jnp.sum(size**order, _axes(x, dims), keepdims=keepdim), order)
 
 
+@table.rule("cdist")
+def _distances(x: Array, y: Array, order: float = 2, mode: Any = None) -> Array:
+    return _norm(x[..., :, None, :] - y[..., None, :, :], order, -1)
+
+
 @table.rule("_weight_norm")
 @in_float32
 def _weight_norm(direction: Array, size: Array, dim: int = 0) -> Array:
@@ -98,6 +103,14 @@ def _cumulative_sum(x: Array, dim: int, *, result: Result, dtype: Any = None) ->
 @table.rule("cumprod")
 def _cumulative_product(x: Array, dim: int, *, result: Result, dtype: Any = None) -> Array:
     return jnp.cumprod(widen(x.astype(result.dtype)), dim)
+
+
+def _fourier(transform: Rule) -> Rule:
+    return lambda x, size=None, dim=-1, norm=None: transform(x, size, dim, norm)
+
+
+for _name in ("fft", "ifft", "rfft", "irfft"):
+    table.rule(f"fft_{_name}")(_fourier(getattr(jnp.fft, _name)))
 
 
 @table.rule("sort")

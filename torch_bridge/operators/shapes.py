@@ -75,12 +75,6 @@ def _split(x: Array, _: Any, dim: int = 0, *, result: Sequence[Result]) -> list[
     return [lax.slice_in_dim(x, a, b, axis=dim) for a, b in itertools.pairwise([0, *ends])]
 
 
-@table.rule("as_strided")
-def _as_strided(x: Array, size: Any, stride: Any, offset: int | None = None) -> Array:
-    axes = np.indices(size, sparse=True)
-    return x.reshape(-1)[(offset or 0) + sum(i * s for i, s in zip(axes, stride, strict=True))]
-
-
 @table.rule("unfold")
 def _unfold(x: Array, dim: int, size: int, step: int) -> Array:
     dim %= x.ndim

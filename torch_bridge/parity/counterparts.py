@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from flax import nnx
 
-from roundel.rules import path_name
 from torch_bridge.modules import JaxFunction
+from torch_bridge.recording import call_name
 from torch_bridge.weights.links import Layouts, Linker
 from torch_bridge.weights.names import Address, Names, Renamer, address
 from torch_bridge.weights.sides import FlaxSide, TorchSide
@@ -67,23 +67,32 @@ def of_flax(
     leaves = {place: leaf.value for place, leaf in flax_side.leaves.items()}
     rename = Renamer(names)
     layers = {
-        name: (rename(name), channels_last and isinstance(layer, _CHANNELS_FIRST))
+        rename(name): (name, channels_last and isinstance(layer, _CHANNELS_FIRST))
         for name, layer in module.named_modules()
-        if isinstance(layer, torch.nn.MultiheadAttention)
-        or (any(True for _ in layer.parameters()) and not any(True for _ in layer.children()))
-        if not isinstance(layer, torch.nn.RNNBase | torch.nn.RNNCellBase)
+        if name and _means_the_same_in_flax(layer)
     }
 
     def run(params: Any, args: Any, kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        recorded: dict[str, Any] = {}
+        outer = get_opaque_trace_state()
+
+        def record(path: Sequence[Any], output: Any) -> Any:
+            name, is_moved = layers.get(address("/".join(map(str, path))), (None, False))
+            # A value cannot leave a scan or a remat.
+            if name is not None and get_opaque_trace_state() == outer:
+                first = jax.tree.leaves(output)[0]
+                recorded[call_name(name, recorded)] = (
+                    _move_axis(first, -1, 1) if is_moved else first
+                )
+            return output
+
         if channels_last:
             args, kwargs = jax.tree.map(lambda x: _move_axis(x, 1, -1), (args, kwargs))
         filled = flax_side.rebuilt([params.get(place, old) for place, old in leaves.items()])
-        output, calls = _run_flax(model, filled, args, kwargs)
-        recorded = {}
-        for name, (place, is_moved) in layers.items():
-            for count, value in enumerate(calls.get(place or ("",), {}).values(), 1):
-                called = name if count == 1 else f"{name}#{count}"
-                recorded[called] = _move_axis(value, -1, 1) if is_moved else value
+        if isinstance(model, nnx.Module):
+            output = _run_nnx(filled, args, kwargs, record)
+        else:
+            output = _run_linen(model, filled, args, kwargs, record)
         if channels_last:
             output = jax.tree.map(lambda y: _move_axis(y, -1, 1), output)
         return output, recorded
@@ -104,26 +113,37 @@ def of_flax(
     return Counterpart(params, run, named_gradients)
 
 
-def _run_flax(
-    model: Any, filled: Any, args: Any, kwargs: Any
-) -> tuple[Any, dict[Address, dict[Any, jax.Array]]]:
-    """The output, and for each submodule the first array of each of its calls."""
-    if isinstance(model, nnx.Module):
-        capture = nnx.capture(filled, nnx.Intermediate, method_outputs=nnx.Intermediate)
-        output, captured = capture(*args, **kwargs)
-        captured = nnx.to_pure_dict(captured)
-    else:
-        variables = filled if "params" in filled else {"params": filled}
-        output, state = model.apply(
-            variables, *args, **kwargs, capture_intermediates=True, mutable=True
-        )
-        captured = state["intermediates"]
-    calls: dict[Address, dict[Any, jax.Array]] = {}
-    for path, value in jax.tree.leaves_with_path(captured):
-        layer, is_call, rest = path_name(path).partition("__call__/")
-        if is_call:
-            calls.setdefault(address(layer), {}).setdefault(rest.partition("/")[0], value)
-    return output, calls
+def _means_the_same_in_flax(layer: torch.nn.Module) -> bool:
+    """Layers with weights and no sublayers do. Of a container, the axes' order is not known."""
+    if isinstance(layer, torch.nn.MultiheadAttention):
+        return True
+    is_recurrent = isinstance(layer, torch.nn.RNNBase | torch.nn.RNNCellBase)
+    return bool(layer.state_dict()) and not list(layer.children()) and not is_recurrent
+
+
+def _run_linen(model: Any, variables: Any, args: Any, kwargs: Any, record: Record) -> Any:
+    def intercept(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        output = method(*args, **kwargs)
+        return record(context.module.path, output) if context.method_name == "__call__" else output
+
+    variables = variables if "params" in variables else {"params": variables}
+    with linen.intercept_methods(intercept):
+        return model.apply(variables, *args, **kwargs, mutable=True)[0]
+
+
+def _run_nnx(copy: Any, args: Any, kwargs: Any, record: Record) -> Any:
+    """Changes the classes of `copy`'s layers. `nnx.capture` fails on a model that scans."""
+
+    def recording(kind: Any, path: Sequence[Any]) -> type:
+        def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+            return record(path, kind.__call__(self, *args, **kwargs))
+
+        return type(kind.__name__, (kind,), {"__call__": call})
+
+    for path, layer in list(nnx.iter_modules(copy)):
+        if callable(layer):
+            object.__setattr__(layer, "__class__", recording(type(layer), path))
+    return copy(*args, **kwargs)
 
 
 def _move_axis(x: Any, source: int, destination: int) -> Any:

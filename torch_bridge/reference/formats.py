@@ -23,6 +23,8 @@ def quantize(
 ) -> Tensor:
     """What `roundel.quantize` should give. Runs lie along `axis`, and tiles end at it.
 
+    Overflow is as for rounding to nearest, whatever `rounding` is.
+
     >>> quantize(torch.tensor([5.5, 0.6, -1.2]), "mxfp4").tolist()
     [6.0, 0.5, -1.0]
     """

@@ -134,6 +134,11 @@ def test_shapes_and_branches_that_depend_on_values_are_refused(function):
         module_to_jax(Function(function), torch.ones(2))
 
 
+def test_a_backward_pass_that_export_drops_is_named():
+    with pytest.warns(UserWarning, match="backward pass of _RoundCotangent, _RoundValue"):
+        module_to_jax(reference.HBFPLinear(2, 2).requires_grad_(False), torch.ones(1, 2))
+
+
 def test_calls_that_do_not_fit_are_explained(net):
     _, apply, params = net
     x = np.ones((1, 3))

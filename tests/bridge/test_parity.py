@@ -69,6 +69,16 @@ def test_flax_models_are_compared_layer_by_layer(net, epsilon, first):
     assert sum(d.stage == "gradient" for d in report.differences) == 7
 
 
+def test_a_flax_model_that_scans():
+    class Theirs(nn.LSTM):
+        def forward(self, x):
+            return super().forward(x)[0]
+
+    module = Theirs(2, 2, batch_first=True)
+    like = nnx.RNN(nnx.OptimizedLSTMCell(2, 2, rngs=nnx.Rngs(0)))
+    compare(module, weights_to_flax(module, like), torch.randn(1, 3, 2)).check()
+
+
 def test_a_fault_in_the_gradient_alone_is_found():
     report = compare(torch.sin, lambda x: jnp.sin(jax.lax.stop_gradient(x)), torch.ones(2))
     assert [d.ok for d in report.differences] == [True, False]

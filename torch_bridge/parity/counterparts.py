@@ -1,14 +1,15 @@
 """The JAX side of a comparison: a function, a converted module, or a flax model."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-from flax import nnx
+from flax import linen, nnx
+from jax.extend.core import get_opaque_trace_state
 
 from torch_bridge.modules import JaxFunction
 from torch_bridge.recording import call_name
@@ -16,6 +17,7 @@ from torch_bridge.weights.links import Layouts, Linker
 from torch_bridge.weights.names import Address, Names, Renamer, address
 from torch_bridge.weights.sides import FlaxSide, TorchSide
 
+Record = Callable[[Sequence[Any], Any], Any]
 # Torch layers that keep channels on axis 1, where flax's keep them last.
 _CHANNELS_FIRST = (
     torch.nn.modules.conv._ConvNd,

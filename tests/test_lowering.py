@@ -62,6 +62,7 @@ OPTIMIZERS = {
     "adamw": lambda: rd.adamw(mu_dtype="bfloat16", nu_dtype="float16"),
     "lamb": rd.lamb,
     "rmsprop": lambda: rd.rmsprop(centered=True, momentum=0.9),
+    "fixed_point_sgd": lambda: rd.fixed_point_sgd(0.1, "fixed8.4", 0.9),
     "bfp_shadow": lambda: optax.chain(rd.bfp_shadow(), rd.adam()),
     "with_shadow": lambda: rd.with_shadow(rd.adam(), "bfp8", "bfp16"),
     "on_grid": lambda: rd.on_grid(rd.sgd(), "fixed8.4"),
@@ -105,3 +106,9 @@ def test_quantized_products(recipe):
     for line in products:
         operands = line.rpartition(" : ")[2].partition("->")[0]
         assert "xf32>" not in operands or "HIGHEST" in line, line
+
+
+@pytest.mark.parametrize("name", ["add", "multiply", "divide", "matmul"])
+def test_fixed_point_arithmetic(name):
+    operation = getattr(rd.fixed_point, name)
+    lower(jax.grad(lambda a, b: operation(a, b, "fixed8.4").sum(), (0, 1)), *[shaped(4, 4)] * 2)

@@ -66,9 +66,7 @@ def hbfp_product(
     return _RoundCotangent.apply(y, quantize)
 
 
-class HBFPLinear(nn.Linear):
-    """`nn.Linear` with an HBFP product and a float bias."""
-
+class _Quantizing(nn.Module):
     def __init__(
         self,
         *args: Any,
@@ -78,26 +76,21 @@ class HBFPLinear(nn.Linear):
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        self.quantize = _quantizer(mantissa_bits, tile, rounding)
+        self.quantize = functools.partial(
+            hbfp, mantissa_bits=mantissa_bits, tile=tile, rounding=rounding
+        )
+
+
+class HBFPLinear(_Quantizing, nn.Linear):
+    """`nn.Linear` with an HBFP product and a float bias."""
 
     def forward(self, x: Tensor) -> Tensor:
         y = hbfp_product(functional.linear, x, self.weight, self.quantize)
         return y if self.bias is None else y + self.bias
 
 
-class HBFPConv2d(nn.Conv2d):
+class HBFPConv2d(_Quantizing, nn.Conv2d):
     """`nn.Conv2d` with an HBFP product and a float bias."""
-
-    def __init__(
-        self,
-        *args: Any,
-        mantissa_bits: int = 7,
-        tile: int = 24,
-        rounding: Rounding = nearest,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(*args, **kwargs)
-        self.quantize = _quantizer(mantissa_bits, tile, rounding)
 
     def forward(self, x: Tensor) -> Tensor:
         convolve = functools.partial(self._conv_forward, bias=None)
@@ -129,7 +122,3 @@ class ShadowOptimizer:
         for p in trained:
             self.wide_weights[p] = self.wide(p)
             p.copy_(self.narrow(p))
-
-
-def _quantizer(mantissa_bits: int, tile: int, rounding: Rounding) -> Quantize:
-    return functools.partial(hbfp, mantissa_bits=mantissa_bits, tile=tile, rounding=rounding)

@@ -1,0 +1,93 @@
+"""A block's function over flat parameters, with activations quantized or products narrowed."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from roundel.arrays.qarray import QArray, is_qarray
+from roundel.learned.products import in_precision
+from roundel.learned.samples import Samples
+from roundel.ops.recipe import Pass, Recipe
+from roundel.rewrite import choices
+from roundel.rewrite.interpreter import Product
+from roundel.rewrite.matmuls import replace_matmuls
+from roundel.rewrite.sites import Site
+from roundel.rules import leaf_names
+
+
+@dataclasses.dataclass(frozen=True)
+class BlockFunction:
+    """`apply`, and the static part of its parameters. Those of like blocks are equal."""
+
+    apply: Callable[..., Any]
+    structure: Any
+    names: tuple[str, ...]
+    constants: tuple[tuple[str, Any], ...]
+    """The leaves that are not arrays."""
+    recipes: tuple[tuple[str, Recipe], ...] = ()
+    """The recipe for each site's name."""
+    stored: frozenset[str] = frozenset()
+    """The leaves that come rounded, and that no recipe rounds again."""
+
+    @classmethod
+    def of(cls, apply: Callable[..., Any], params: Any) -> "BlockFunction":
+        leaves = _named_leaves(params)
+        constants = tuple((name, x) for name, x in leaves.items() if not _is_array(x))
+        return cls(apply, jax.tree.structure(params, is_qarray), tuple(leaves), constants)
+
+    def flatten(self, params: Any) -> dict[str, Any]:
+        return {name: x for name, x in _named_leaves(params).items() if _is_array(x)}
+
+    def unflatten(self, flat: dict[str, Any]) -> Any:
+        leaves = dict(self.constants) | flat
+        return self.structure.unflatten(leaves[name] for name in self.names)
+
+    def __call__(
+        self,
+        flat: dict[str, Array],
+        batch: Samples,
+        key: Array | None,
+        precision: str | None = None,
+    ) -> Any:
+        """The output under the recipes. Other products take operands in `precision`, if given."""
+        recipes = dict(self.recipes)
+
+        def choose(site: Site) -> Product | None:
+            recipe = choices.adapt(recipes.get(site.names[0]), site).recipe
+            if recipe is not None:
+                # Only the forward pass is the deployed model's; tuning wants exact gradients.
+                used = recipe.forward
+                right = None if self.stored.issuperset(site.names) else used.right
+                if used.left or right:
+                    own = _forward_only(Pass(used.left, right, used.hadamard))
+                    return lambda lhs, rhs, key: site.quantized(lhs, rhs, own, key)
+            if precision is None or site.is_integer or site.obstacle:
+                return None
+            return functools.partial(in_precision, site, precision)
+
+        if not recipes and precision is None:
+            return self.apply(self.unflatten(flat), *batch.arguments)
+        replaced = replace_matmuls(self.apply, choose)
+        return replaced(self.unflatten(flat), *batch.arguments, rounding_key=key)
+
+
+def _forward_only(forward: Pass) -> Recipe:
+    # A rotated pass shares no copies, so its gradients read the original operands.
+    plain = Pass(None, None)
+    return Recipe(forward, plain, plain) if forward.hadamard else Recipe(forward)
+
+
+def _named_leaves(params: Any) -> dict[str, Any]:
+    names = [name or "params" for name in leaf_names(params, is_qarray)]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise ValueError(f"Two parameters have the path {twice!r}. Rename one.")
+    return dict(zip(names, jax.tree.leaves(params, is_qarray), strict=True))
+
+
+def _is_array(x: Any) -> bool:
+    return isinstance(x, jax.Array | np.ndarray | QArray)

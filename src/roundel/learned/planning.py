@@ -1,0 +1,202 @@
+"""Deciding, before any tuning, which leaves get which format and what is tuned."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from roundel.arrays import grid
+from roundel.arrays.blocking import Axis, Blocking
+from roundel.arrays.qarray import decode, is_qarray
+from roundel.arrays.quantize import Quantizer
+from roundel.formats.base import Format
+from roundel.formats.names import as_format
+from roundel.learned.block import BlockFunction
+from roundel.learned.config import RoundingConfig
+from roundel.learned.fit import Fit
+from roundel.learned.products import device_precision
+from roundel.learned.samples import Samples
+from roundel.learned.weights import Weight
+from roundel.ops.product import FORWARD
+from roundel.rewrite import choices
+from roundel.rewrite.origins import View
+from roundel.rewrite.plan import plan_of
+from roundel.rewrite.sites import Site, is_plain_product
+from roundel.rewrite.tracing import trace
+from roundel.rounding import nearest
+from roundel.rules import Rules, as_rules, matches
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    """What tracing a block shows. It holds no parameter's values."""
+
+    block: BlockFunction
+    leaves: dict[str, jax.ShapeDtypeStruct]
+    """The floating-point leaves that are not yet quantized."""
+    encoded: frozenset[str]
+    sites: list[Site]
+    output: Any
+
+    @classmethod
+    def of(cls, apply: Callable[..., Any], params: Any, example: Samples) -> "Survey":
+        block = BlockFunction.of(apply, params)
+        flat = block.flatten(params)
+        encoded = frozenset(name for name, x in flat.items() if is_qarray(x))
+        shapes = jax.eval_shape(decode, flat)
+        traced = trace(
+            lambda flat, *args: apply(block.unflatten(flat), *args), shapes, example.arguments, {}
+        )
+        outputs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in traced.jaxpr.out_avals]
+        leaves = {
+            name: x
+            for name, x in shapes.items()
+            if name not in encoded and jnp.issubdtype(x.dtype, jnp.floating)
+        }
+        return cls(block, leaves, encoded, plan_of(traced).sites, traced.rebuild(outputs)[0])
+
+    def uses(self, name: str) -> list[tuple[Site, View]]:
+        """The products in which a leaf is the weight."""
+        return [(site, view) for site in self.sites for view in site.weight if view.name == name]
+
+
+def plan(
+    surveys: Mapping[str, Survey], format_or_rules: Any, recipe: Any, config: RoundingConfig | None
+) -> dict[str, Fit]:
+    """A fit for each block. Rules see a leaf's path after the key of its block."""
+    config = checked_config(config)
+    formats = _formats(surveys, as_rules(format_or_rules).map(_format))
+    recipes = _recipes(surveys, recipe)
+    fits = {}
+    for prefix, survey in surveys.items():
+        chosen = {name: formats.get(prefix + name) for name in survey.leaves}
+        weights = tuple(_weight(survey, prefix, n, f) for n, f in chosen.items() if f is not None)
+        stored = survey.encoded | {weight.name for weight in weights}
+        block = dataclasses.replace(survey.block, recipes=recipes[prefix], stored=stored)
+        fits[prefix] = Fit(block, weights, _tuned(survey, weights, config), config)
+    _check_tunings([fit for fit in fits.values() if fit.weights], config)
+    return fits
+
+
+def checked_config(config: RoundingConfig | None) -> RoundingConfig:
+    config = RoundingConfig() if config is None else config
+    if not isinstance(config, RoundingConfig):
+        raise TypeError(
+            f"config must be a roundel.RoundingConfig, not {config!r}. See its preset, from_dict, "
+            "from_file and from_options."
+        )
+    if config.precision != "auto":
+        return config
+    return dataclasses.replace(config, precision=device_precision())  # type: ignore[arg-type]
+
+
+def _format(value: Any) -> Format | Quantizer | None:
+    if isinstance(value, Quantizer) and (value.rounding, value.gradient) != (nearest, "straight"):
+        raise ValueError("The rounding is learned. Give a Quantizer only its format and its axis.")
+    return value if value is None or isinstance(value, Quantizer) else as_format(value)
+
+
+def _formats(surveys: Mapping[str, Survey], rules: Rules[Any]) -> dict[str, Format | Quantizer]:
+    """A format applies to weights alone, and a `Quantizer` to any leaf that it matches."""
+    is_weight = {p + n: bool(s.uses(n)) for p, s in surveys.items() for n in s.leaves}
+    names = [n for n in is_weight if is_weight[n] or rules.first_match(n) is not None]
+    chosen = {
+        name: value
+        for name, value in zip(names, rules.resolve(names), strict=True)
+        if value is not None and (is_weight[name] or isinstance(value, Quantizer))
+    }
+    busy = {rules.first_match(name) for name in chosen}
+    for index, (pattern, value) in enumerate(rules.pairs):
+        if value is not None and index not in busy and (pattern != "*" or not index):
+            raise ValueError(
+                f"There is nothing to quantize: no float leaf of params that {pattern!r} matches "
+                "is the weight of a matmul or a convolution. Pass the weights in params, not "
+                "through a closure. To quantize other leaves, give them a Quantizer with an axis."
+            )
+    return chosen
+
+
+def _recipes(surveys: Mapping[str, Survey], recipe: Any) -> dict[str, tuple[Any, ...]]:
+    rules = choices.recipe_rules(recipe)
+    sites = {
+        prefix: [
+            dataclasses.replace(s, names=tuple(prefix + n for n in s.names)) for s in own.sites
+        ]
+        for prefix, own in surveys.items()
+    }
+    choices.check(rules, [site for own in sites.values() for site in own])
+    decided = {p: {s.names[0]: choices.decide(rules, s).recipe for s in sites[p]} for p in sites}
+    return {
+        prefix: tuple((name.removeprefix(prefix), r) for name, r in own.items() if r is not None)
+        for prefix, own in decided.items()
+    }
+
+
+def _weight(survey: Survey, prefix: str, name: str, choice: Format | Quantizer) -> Weight:
+    leaf, uses = survey.leaves[name], survey.uses(name)
+    contracted = _agreed(uses, lambda site, view: view.leaf_axes(site.contracted(site.weight_side)))
+    if isinstance(choice, Quantizer):
+        format, axis = choice.format, choice.axis
+    else:
+        format, axis = choice, _agreed(uses, lambda site, view: _axis(choice, site, view))
+    try:
+        if axis is None:
+            raise ValueError(
+                "Its products do not agree on whole axes to lay blocks along. Give it a rule with "
+                "Quantizer(format, axis=...), or with None."
+            )
+        jax.eval_shape(grid.checked_array, leaf)
+        Blocking.of(format, leaf.shape, axis)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"Cannot quantize {prefix + name!r}. {error}") from None
+    return Weight(name, leaf.shape, leaf.dtype, format, axis, contracted)
+
+
+def _agreed(uses: Sequence[tuple[Site, View]], answer: Callable[[Site, View], Any]) -> Any:
+    answers = {answer(site, view) if is_plain_product(site.eqn) else None for site, view in uses}
+    return answers.pop() if len(answers) == 1 else None
+
+
+def _axis(format: Format, site: Site, view: View) -> Axis | None:
+    """Where `quantize_matmuls` lays the blocks, in the leaf's own axes."""
+    axis: Any = site.operation.axes(FORWARD, False)[1].axis_for(format)
+    if isinstance(axis, int) or getattr(format, "block", None) is None:
+        return -1
+    if axis and isinstance(axis[0], tuple):
+        sides: Any = tuple(map(view.leaf_axes, axis))
+        return None if None in sides else sides
+    axes = view.leaf_axes(axis)
+    if axes == ():  # A depthwise kernel has one input channel, so its runs go over its window.
+        axes = view.leaf_axes(site.contracted(site.weight_side))
+    return axes[0] if axes and len(axes) == 1 else axes
+
+
+def _tuned(survey: Survey, weights: Sequence[Weight], config: RoundingConfig) -> Any:
+    """For each tuning, the leaves that it selects and no earlier one of its kind has."""
+    free = {kind: [w.name for w in weights if w.has_scales] for kind, _ in config.tunings()}
+    free |= {"offsets": [w.name for w in weights], "params": list(survey.leaves)}
+    groups = []
+    for kind, tuning in config.tunings():
+        groups.append(tuple(name for name in free[kind] if tuning.selects(name)))
+        free[kind] = [name for name in free[kind] if name not in groups[-1]]
+    return tuple(groups)
+
+
+def _check_tunings(fits: Sequence[Fit], config: RoundingConfig) -> None:
+    if not fits:
+        return
+    for index, (kind, tuning) in enumerate(config.tunings()):
+        names = [name for fit in fits for name in fit.tuned[index]]
+        if callable(tuning.leaves):
+            idle = [] if names else [tuning.leaves]
+        else:
+            idle = [p for p in tuning.leaves if p != "*" and not any(matches(p, n) for n in names)]
+        if idle:
+            raise ValueError(
+                f"The tuning of {kind} selects nothing by {idle[0]!r}. The leaves are "
+                f"{', '.join(fits[0].block.names)}, and only quantized ones have offsets or scales."
+            )
+    if config.steps and not any(any(fit.tuned) for fit in fits):
+        raise ValueError("The config tunes nothing in these formats. Tune offsets, or set steps=0.")

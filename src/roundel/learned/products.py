@@ -1,0 +1,77 @@
+"""A tuning step's matmuls and convolutions: operands of a chosen precision, summed in float32."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from roundel.ops.dot import Dot
+from roundel.ops.product import FORWARD, INPUT_GRAD, WEIGHT_GRAD, Bilinear, precision_for
+from roundel.rewrite.sites import Site
+
+
+@functools.cache
+def device_precision() -> str:
+    """The fastest type for products that keeps float32's range, on the default device."""
+    device = jax.devices()[0]
+    if device.platform == "cpu":
+        info = Path("/proc/cpuinfo")
+        native = info.exists() and "avx512_bf16" in info.read_text()
+    else:  # NVIDIA's GPUs have bfloat16 from capability 8.0; others state none, or no number.
+        major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+        native = not major.isdecimal() or int(major) >= 8
+    return "bfloat16" if native else "float32"
+
+
+def in_precision(site: Site, dtype: str, lhs: Array, rhs: Array, key: Any) -> Array:
+    """The site's product, with operands in `dtype` in all three passes."""
+    input, weight = (x.astype(jnp.float32) for x in site.ordered((lhs, rhs)))
+    result = _narrow_product(site.operation, dtype, input, weight)
+    return result.astype(site.eqn.outvars[0].aval.dtype)  # type: ignore[attr-defined]
+
+
+def _forward(operation: Bilinear, dtype: str, *operands: Array) -> tuple[Array, Any]:
+    narrow = [x.astype(dtype) for x in operands]
+    return operation.compute(FORWARD, *narrow), narrow
+
+
+def _backward(operation: Bilinear, dtype: str, saved: Any, cotangent: Array) -> tuple[Array, Array]:
+    (input, weight), cotangent = saved, cotangent.astype(dtype)
+    return (
+        operation.compute(INPUT_GRAD, cotangent, weight),
+        _weight_gradient(operation, cotangent, input),
+    )
+
+
+def _weight_gradient(operation: Bilinear, cotangent: Array, input: Array) -> Array:
+    """On a CPU one operand must be transposed, and XLA redoes that operand's arithmetic to do it,
+    in an order that defeats the cache. So make it the smaller one: that saves a tenth."""
+    is_matrix = isinstance(operation, Dot) and len(operation.weight) == 2
+    if not is_matrix or jax.default_backend() != "cpu":
+        return operation.compute(WEIGHT_GRAD, cotangent, input)
+    assert isinstance(operation, Dot)
+    sides = sorted(
+        [(input, operation.input), (cotangent, operation.output)], key=lambda s: s[0].size
+    )
+    (small, small_labels), (large, large_labels) = sides
+    last = (*small_labels[-1:], *large_labels[-1:])
+    if small_labels[:-1] != large_labels[:-1] or sorted(last) != sorted(operation.weight):
+        return operation.compute(WEIGHT_GRAD, cotangent, input)
+    rows = lax.optimization_barrier(small.reshape(-1, small.shape[-1]).T)
+    columns = large.reshape(-1, large.shape[-1])
+    product = lax.optimization_barrier(
+        lax.dot(rows, columns, precision=precision_for(rows), preferred_element_type=jnp.float32)
+    )
+    return product if last == operation.weight else product.T
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _narrow_product(operation: Bilinear, dtype: str, input: Array, weight: Array) -> Array:
+    return _forward(operation, dtype, input, weight)[0]
+
+
+_narrow_product.defvjp(_forward, _backward)

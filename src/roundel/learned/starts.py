@@ -1,0 +1,149 @@
+"""Starting points: nearest rounding, and two that use the second moments of a weight's inputs."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from roundel.arrays import elements, exact, grid
+from roundel.arrays.qarray import QArray
+from roundel.formats.scaled import PowerOfTwoScaling, ScaledFormat, element_of
+from roundel.learned.weights import Start, Weight
+
+_FACTORS = np.linspace(0.3, 1.5, 41)
+_COLUMNS_AT_ONCE = 64
+
+
+def starting_points(
+    weights: tuple[Weight, ...],
+    params: dict[str, Any],
+    method: str = "nearest",
+    moments: dict[str, Array] | None = None,
+    damping: float = 0.0,
+) -> tuple[dict[str, Start], dict[str, QArray]]:
+    """Each weight's start, and what it is stored as. A weight without moments gets no GPTQ."""
+    starts, stored = {}, {}
+    for weight in weights:
+        name = weight.name
+        # Without its name, a weight shares its compilation with all of its shape.
+        nameless, own = dataclasses.replace(weight, name=""), (moments or {}).get(name)
+        starts[name], stored[name] = _start(nameless, method, params[name], own, damping)
+    return starts, stored
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _start(
+    weight: Weight, method: str, leaf: Array, moments: Array | None, damping: float
+) -> tuple[Start, QArray]:
+    start = weight.plain_start(leaf)
+    if method != "nearest":
+        energy = moments if moments is None or moments.ndim == 1 else jnp.diagonal(moments)
+        start = search_scales(weight, start, energy)
+    if method == "gptq" and moments is not None:
+        start = gptq(weight, start, moments, damping)
+    return start, weight.encode(start, jnp.round)
+
+
+def search_scales(weight: Weight, start: Start, energy: Array | None) -> Start:
+    """Give each block the span with the least Σ energy[j] * (error of its weight for input j)²."""
+    span = start.span
+    if span is None:
+        return start
+    assert isinstance(weight.format, ScaledFormat)
+    importance = 1.0 if energy is None else _from_matrix(weight, energy[:, None])
+    blocking = weight.blocking
+
+    def error(factor: Array) -> Array:
+        scales = weight.fitted_scales(start._replace(span=span.times(factor, factor)))
+        on_grid = weight.on_grid(start.values, scales, jnp.round)
+        values = grid.values_of(on_grid, scales, weight.format, weight.axis, jnp.float32)
+        return blocking.split(importance * jnp.square(values - start.values)).sum(
+            blocking.inner_axes
+        )
+
+    coarse = isinstance(weight.format.scaling, PowerOfTwoScaling)
+    # The format's own scale comes first, and so wins a tie.
+    factors = jnp.array([1.0, *((0.5, 2.0) if coarse else _FACTORS)], jnp.float32)
+    best = factors[jnp.argmin(lax.map(error, factors), 0)]
+    return start._replace(span=span.times(best, best))
+
+
+def gptq(weight: Weight, start: Start, moments: Array, damping: float) -> Start:
+    """Shift the values so that rounding them to nearest gives GPTQ's codes, at the start's scales.
+
+    Inputs go in order of falling energy. With U the upper Cholesky factor of the damped moments'
+    inverse, the error of input j is taken from each later k in the share U[j, k] / U[j, j].
+    """
+    order = jnp.argsort(-jnp.diagonal(moments))
+    _, zero, scale = weight.soft_scales(start)
+    values, scale, zero = (
+        _to_matrix(weight, jnp.broadcast_to(x, weight.shape))[order]
+        for x in (start.values, scale, zero)
+    )
+    with jax.default_matmul_precision("highest"):
+        shares = _shares(moments[order][:, order], damping)
+        shifted = _compensate(weight, values, scale, zero, shares)
+    shifted = _from_matrix(weight, shifted[jnp.argsort(order)])
+    return start._replace(values=jnp.where(jnp.isfinite(shifted).all(), shifted, start.values))
+
+
+def _shares(moments: Array, damping: float) -> Array:
+    """U[j, k] / U[j, j] at [k, j], for k > j."""
+    identity = jnp.eye(len(moments), dtype=jnp.float32)
+    mean = jnp.diagonal(moments).mean()
+    damped = moments / jnp.where(mean > 0, mean, 1) + damping * identity
+    # Factoring the reversed matrix gives U's inverse, with no need to invert the moments.
+    inverse = jnp.linalg.cholesky(damped[::-1, ::-1])[::-1, ::-1]
+    upper = jax.scipy.linalg.solve_triangular(inverse, identity)
+    return jnp.triu(upper / jnp.diagonal(upper)[:, None], 1).T
+
+
+def _compensate(weight: Weight, values: Array, scale: Array, zero: Array, shares: Array) -> Array:
+    """Each row of `values` as it stands when its turn to be rounded comes."""
+    element, (inputs, outputs) = element_of(weight.format), values.shape
+    size = min(_COLUMNS_AT_ONCE, inputs)
+    spare = -inputs % size
+    shares = jnp.pad(shares, (0, spare))
+
+    def in_runs(x: Array, fill: float) -> Array:
+        return jnp.pad(x, ((0, spare), (0, 0)), constant_values=fill).reshape(-1, size, outputs)
+
+    def one_input(errors: Array, entry: tuple[Array, ...]) -> tuple[Array, Array]:
+        index, share, row, scale, zero = entry
+        row -= share @ errors
+        rounded = elements.round_unbounded(element, exact.divide(row, scale), jnp.round) + zero
+        stored = (elements.saturate(rounded, element.min, element.max) - zero) * scale
+        return errors.at[index].set(row - stored), row
+
+    def one_run(errors: Array, entry: tuple[Array, ...]) -> tuple[Array, Array]:
+        first, rows, scale, zero = entry
+        share = lax.dynamic_slice_in_dim(shares, first, size)
+        within = lax.dynamic_slice_in_dim(share, first, size, axis=1)
+        entries = (jnp.arange(size), within, rows - share @ errors, scale, zero)
+        new_errors, rows = lax.scan(one_input, jnp.zeros_like(rows), entries)
+        return lax.dynamic_update_slice_in_dim(errors, new_errors, first, 0), rows
+
+    runs = (jnp.arange(0, inputs, size), in_runs(values, 0), in_runs(scale, 1), in_runs(zero, 0))
+    _, shifted = lax.scan(one_run, jnp.zeros((inputs + spare, outputs), jnp.float32), runs)
+    return shifted.reshape(-1, outputs)[:inputs]
+
+
+def _to_matrix(weight: Weight, x: Array) -> Array:
+    """A row for each input, and a column for each output."""
+    axes = weight.contracted or ()
+    inputs = math.prod(weight.shape[axis] for axis in axes)
+    return jnp.moveaxis(x, axes, range(len(axes))).reshape(inputs, -1)
+
+
+def _from_matrix(weight: Weight, matrix: Array) -> Array:
+    axes = weight.contracted or ()
+    rest = [length for axis, length in enumerate(weight.shape) if axis not in axes]
+    matrix = jnp.broadcast_to(matrix, (len(matrix), math.prod(rest)))
+    shape = [weight.shape[axis] for axis in axes] + rest
+    return jnp.moveaxis(matrix.reshape(shape), range(len(axes)), axes)

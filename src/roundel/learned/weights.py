@@ -1,0 +1,128 @@
+"""One weight on its way to a format: its scales and codes as functions of what is tuned."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from roundel.arrays import elements, grid
+from roundel.arrays.blocking import Axis, Blocking
+from roundel.arrays.qarray import QArray
+from roundel.arrays.scales import Scales, Units, block_amax
+from roundel.formats.base import Format
+from roundel.formats.elements import Float
+from roundel.formats.scaled import ScaledFormat, element_of
+from roundel.learned import scaling
+from roundel.learned.relaxations import Relaxation
+from roundel.learned.scaling import Span
+from roundel.learned.straight import straight_through
+from roundel.rounding import Rounding
+
+
+class Start(NamedTuple):
+    """Values that are ready to be rounded. Without scales, the other fields are None."""
+
+    values: Array
+    span: Span | None = None
+    factor: Array | None = None
+    """What multiplies each block's scale once its codes are chosen."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Weight:
+    """What is static about a leaf that is to be quantized."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: Any
+    format: Any
+    axis: Axis
+    contracted: tuple[int, ...] | None
+    """The axes that its products sum over, if it has products and they agree."""
+
+    @property
+    def blocking(self) -> Blocking:
+        return Blocking.of(self.format, self.shape, self.axis)
+
+    @property
+    def has_scales(self) -> bool:
+        return isinstance(self.format, ScaledFormat)
+
+    def plain_start(self, leaf: Array) -> Start:
+        """The start at which nothing differs from `encode`."""
+        # Without the barrier, XLA takes minutes to fold the block maxima of a large constant.
+        values = lax.optimization_barrier(leaf.astype(jnp.float32))
+        if not self.has_scales:
+            return Start(values)
+        sides = jnp.where(values < 0, values, 0), jnp.where(values < 0, 0, values)
+        below, above = (block_amax(side, self.blocking) for side in sides)
+        largest = jnp.max(jnp.maximum(below, above), initial=0)
+        return Start(values, Span(below, above, largest))
+
+    def initial(self, kind: str, start: Start, relaxation: Relaxation) -> Array:
+        """The first value of one kind of variable."""
+        if kind == "offsets":
+            x = self._in_units(start.values, self.fitted_scales(start))
+            return relaxation.start(x / elements.step_at(element_of(self.format), x))
+        counts = self.blocking.counts
+        shape = (2, *counts) if kind == "clipping" else counts
+        return jnp.full(shape, 0 if kind == "ranges" else 1, jnp.float32)
+
+    def moved(self, start: Start, variables: Mapping[str, Array]) -> Start:
+        """`start` with the variables that act on its scales."""
+        span = start.span
+        if span is not None and "ranges" in variables:
+            span = span.widened(self.format, variables["ranges"])
+        if span is not None and "clipping" in variables:
+            span = span.times(*variables["clipping"])
+        return Start(start.values, span, variables.get("scales"))
+
+    def fitted_scales(self, start: Start) -> Scales | None:
+        """The scales under which the codes are chosen."""
+        return None if start.span is None else scaling.fitted(self.format, start.span)
+
+    def encode(self, start: Start, rounding: Rounding) -> QArray:
+        """The weight as it is stored."""
+        scales = self.fitted_scales(start)
+        on_grid = self.on_grid(start.values, scales, rounding)
+        if scales is not None and start.factor is not None:
+            scales = scaling.multiplied(self.format, scales, start.factor)
+        return QArray.from_elements(on_grid, scales, self.format, self.axis, self.dtype)
+
+    def on_grid(self, values: Array, scales: Scales | None, rounding: Rounding) -> Array:
+        """The elements for `values`, which never overflow."""
+        format: Format = self.format
+        if isinstance(format, Float):
+            format = dataclasses.replace(format, overflow="saturate")
+        snapped = grid.snap(values, format, rounding, None, self.axis, scales).elements
+        # A long offset can pass the end of a binade, beyond which the steps are longer.
+        element = element_of(format)
+        is_float = isinstance(element, Float)
+        return elements.round_unbounded(element, snapped, jnp.round) if is_float else snapped
+
+    def soft(self, start: Start, rounding: Rounding, masked: bool) -> Array:
+        """What `encode` would store, but differentiable in `start` and through `rounding`."""
+        element, (inverse, zero, final) = element_of(self.format), self.soft_scales(start)
+        x = start.values * inverse
+        step = elements.step_at(element, lax.stop_gradient(x))
+        free = rounding(x / step) * step + zero
+        bounded = elements.saturate(free, element.min, element.max)
+        bounded = bounded if masked else straight_through(bounded, free)
+        return ((bounded - zero) * final).astype(self.dtype)
+
+    def soft_scales(self, start: Start) -> tuple[Any, ...]:
+        """For each element: what takes it to the grid's units, its zero point, and its scale."""
+        if start.span is None:
+            return 1.0, 0.0, 1.0
+        per_block = scaling.differentiable(self.format, start.span, start.factor)
+        # The barriers keep a block's arithmetic from being redone for each of its elements.
+        return tuple(
+            0.0 if x is None else self.blocking.expand(lax.optimization_barrier(x))
+            for x in per_block
+        )
+
+    def _in_units(self, values: Array, scales: Scales | None) -> Array:
+        return values if scales is None else Units(self.format, self.blocking, scales).into(values)

@@ -62,6 +62,8 @@ OPTIMIZERS = {
     "adamw": lambda: rd.adamw(mu_dtype="bfloat16", nu_dtype="float16"),
     "lamb": rd.lamb,
     "rmsprop": lambda: rd.rmsprop(centered=True, momentum=0.9),
+    "sign_sgd": lambda: rd.sign_sgd(momentum=0.9),
+    "cayley_sgd": lambda: rd.cayley_sgd(momentum=0.9),
     "fixed_point_sgd": lambda: rd.fixed_point_sgd(0.1, "fixed8.4", 0.9),
     "bfp_shadow": lambda: optax.chain(rd.bfp_shadow(), rd.adam()),
     "with_shadow": lambda: rd.with_shadow(rd.adam(), "bfp8", "bfp16"),

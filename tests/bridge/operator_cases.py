@@ -154,6 +154,11 @@ PRODUCTS = {
     "transposed3d": (VOLUME, nn.ConvTranspose3d(2, 2, 2, 2)),
     "weight_norm": (ROW, nn.utils.parametrizations.weight_norm(nn.Conv1d(4, 2, 3), dim=2)),
     "causal": (IMAGE, attention(is_causal=True, scale=0.3)),
+    "long_causal": ((1, 1, 300, 2), attention(is_causal=True)),
+    "causal_with_few_keys": (
+        (1, 1, 300, 2),
+        lambda x: F.scaled_dot_product_attention(x, x[:, :, :140], x[:, :, 160:], is_causal=True),
+    ),
     "blind_query": (IMAGE, attention(attn_mask=torch.ones(5, 5).tril(-1).bool())),
     "added_mask": (IMAGE, attention(attn_mask=torch.randn(5, 5))),
     "grouped_queries": (

@@ -15,6 +15,7 @@ from torch_bridge.operators.layers import dropout
 from torch_bridge.operators.table import Table, per_axis, widen
 
 table = Table()
+_CAUSAL_ROWS = 128
 
 
 def _accumulator(x: Array) -> Any:
@@ -142,14 +143,27 @@ def _attention(
     if enable_gqa:
         keys, values = (jnp.repeat(x, queries.shape[-3] // x.shape[-3], -3) for x in (keys, values))
     scale = 1 / math.sqrt(queries.shape[-1]) if scale is None else scale
-    scores = _matmul(queries, keys.swapaxes(-1, -2)) * scale
-    if is_causal:
-        scores = jnp.where(jnp.tril(jnp.ones(scores.shape[-2:], bool)), scores, -jnp.inf)
+
+    def attend(start: int, stop: int) -> Array:
+        seen = stop if is_causal else None
+        scores = _matmul(queries[..., start:stop, :], keys[..., :seen, :].swapaxes(-1, -2)) * scale
+        if is_causal:
+            scores = jnp.where(jnp.tril(jnp.ones(scores.shape[-2:], bool), start), scores, -jnp.inf)
+        weights = dropout(_masked_softmax(scores, mask), dropout_rate, True, key=key)
+        return _matmul(weights.astype(values.dtype), values[..., :seen, :])
+
+    count = queries.shape[-2]
+    if not is_causal or mask is not None or dropout_rate or count <= _CAUSAL_ROWS:
+        return attend(0, count)
+    # Bands of queries, each with only the keys that it may see, skip much of the masked half.
+    rows = max(_CAUSAL_ROWS, math.ceil(count / 4))
+    return jnp.concatenate([attend(start, start + rows) for start in range(0, count, rows)], -2)
+
+
+def _masked_softmax(scores: Array, mask: Array | None) -> Array:
     if mask is None:
-        weights = jax.nn.softmax(scores)
-    else:
-        bias = jnp.where(mask, 0.0, -jnp.inf) if mask.dtype == bool else widen(mask)
-        # Torch gives zeros, not NaN, for a query that may see nothing.
-        blind = jnp.all(bias == -jnp.inf, -1, keepdims=True)
-        weights = jnp.where(blind, 0, jax.nn.softmax(scores + jnp.where(blind, 0, bias)))
-    return _matmul(dropout(weights, dropout_rate, True, key=key).astype(values.dtype), values)
+        return jax.nn.softmax(scores)
+    bias = jnp.where(mask, 0.0, -jnp.inf) if mask.dtype == bool else widen(mask)
+    # Torch gives zeros, not NaN, for a query that may see nothing.
+    blind = jnp.all(bias == -jnp.inf, -1, keepdims=True)
+    return jnp.where(blind, 0, jax.nn.softmax(scores + jnp.where(blind, 0, bias)))

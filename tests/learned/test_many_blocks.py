@@ -112,6 +112,7 @@ def test_both_ways_agree_on_a_chain_with_side_inputs_padding_and_held_out_sample
         ({"format": [("7/w", None), ("*", "int4")]}, "matches nothing"),
         ({"blocks": []}, "one at least"),
         ({"finished": {"9": {}}}, "finished"),
+        ({"finished": {0: BLOCKS[0].params}}, "'w' is missing or has another format"),
         ({"held_out": 32}, "held_out"),
         ({"mask": np.ones((32, 5))}, "does not lead"),
         ({"model": lambda run, x: run(1, run(0, x))}, "must run each once"),

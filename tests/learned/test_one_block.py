@@ -166,7 +166,9 @@ def test_a_users_loss_optimizer_and_selection():
         scales=None,
         params=rd.Tuning(optax.adam, 0.05, "cosine", leaves="bias"),
     )
-    learned, _ = learn(config=config, targets=TARGETS + 1)
+    params = jax.device_put(PARAMS)
+    learned, _ = learn(config=config, params=params, targets=TARGETS + 1)
+    assert same_bits(params, PARAMS)  # The loop uses up its own buffers, not the caller's.
     np.testing.assert_allclose(learned["bias"], PARAMS["bias"] + 1, atol=0.1)
     assert same_bits(learned["w"].scale, nearest("int3-g16")["w"].scale)
 
@@ -182,6 +184,15 @@ def test_with_quantized_activations_it_aims_at_what_quantize_matmuls_runs():
         deployed_error(learned, INPUTS[:16]), rel=1e-4
     )
     assert deployed_error(learned, HELD_OUT) < deployed_error(nearest("int3-g16"), HELD_OUT)
+
+
+def test_a_block_may_bring_its_own_recipe():
+    apply, config = rd.quantize_matmuls(layer, "mxfp8"), replace(PLAIN, start="gptq")
+    learned, history = rd.learn_rounding(
+        apply, PARAMS, INPUTS, TARGETS, "mxfp4", key=KEY, config=config
+    )
+    assert learned["w"].axis == 0
+    assert history.final_score <= history.start_score < 0.5 * history.nearest_score
 
 
 @pytest.mark.parametrize(

@@ -58,18 +58,22 @@ def learn_blocks(
       finished: the learned parameters of blocks that an earlier call gave, by name. They are not
         fitted or given again, and the rest get the bits of an unbroken run.
     """
-    config, key, finished = checked_config(config), noise.key_words(key), finished or {}
+    config, key = checked_config(config), noise.key_words(key)
+    done = {str(name): params for name, params in (finished or {}).items()}
     start = Samples.checked(inputs, mask=mask)
     if not 0 <= held_out < start.size:
         raise ValueError(f"held_out must be from 0 to {start.size - 1} here, not {held_out}.")
     count = start.size - held_out
     size = min(config.batch_size, count)
-    names = list(blocks) if isinstance(blocks, Mapping) else list(map(str, range(len(blocks))))
-    if not names or set(finished) - set(names):
+    keys: dict[str, Any] = {
+        str(k): k for k in (blocks if isinstance(blocks, Mapping) else range(len(blocks)))
+    }
+    names = list(keys)
+    if not names or set(done) - set(names):
         raise ValueError(f"blocks must hold one at least, and all that are finished: {names}.")
 
     def block_named(name: str) -> Block:
-        return Block(*(blocks[name] if isinstance(blocks, Mapping) else blocks[int(name)]))
+        return Block(*blocks[keys[name]])
 
     route = (names, block_named, start.inputs, size)
     paths = Chain(*route) if model is None else Recomputed(*route, model)
@@ -77,12 +81,14 @@ def learn_blocks(
     for survey in surveys.values():
         mask_tree(start.mask, survey.output)
     fits = plan(surveys, format_or_rules, recipe, config)
+    for name, params in done.items():
+        _check_finished(name, fits[f"{name}/"], params)
 
     def results() -> Iterator[LearnedBlock]:
         for index, name in enumerate(names):
             fit, block, own_key = fits[f"{name}/"], block_named(name), noise.fold(key, index)
-            if name in finished:
-                paths.leave(name, block, fit.block, finished[name], own_key)
+            if name in done:
+                paths.leave(name, block, fit.block, done[name], own_key)
                 continue
             x, y = paths.enter(name, block, fit.block)
             samples = Samples.checked(x, block.side_inputs, y, mask)
@@ -100,6 +106,17 @@ def learn_blocks(
                 paths.leave(name, block, fit.block, params, own_key)
 
     return results()
+
+
+def _check_finished(name: str, fit: Fit, params: Any) -> None:
+    flat = fit.block.flatten(params)
+    missing = set(fit.block.names) - set(flat) - set(dict(fit.block.constants))
+    wrong = {w.name for w in fit.weights if getattr(flat.get(w.name), "format", None) != w.format}
+    if missing | wrong:
+        raise ValueError(
+            f"In the finished block {name!r}, {min(missing | wrong)!r} is missing or has another "
+            "format than is asked for. Give its learned parameters, or leave it out of finished."
+        )
 
 
 def _error(fit: Fit, flat: dict[str, Any], samples: Samples, size: int, key: Array) -> float:

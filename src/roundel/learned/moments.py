@@ -15,11 +15,13 @@ from roundel.arrays.qarray import decode
 from roundel.learned.block import BlockFunction
 from roundel.learned.losses import unpadded
 from roundel.learned.samples import Samples
+from roundel.learned.sites import opened
 from roundel.learned.weights import Weight
 from roundel.ops.dot import Dot
-from roundel.rewrite.interpreter import Product
-from roundel.rewrite.matmuls import replace_matmuls
+from roundel.rewrite.interpreter import Interpreter, Product, bind
+from roundel.rewrite.plan import plan_of
 from roundel.rewrite.sites import Site
+from roundel.rewrite.tracing import trace
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,22 +38,28 @@ class Moments:
     diagonal: bool
 
     def zeros(self) -> dict[str, Array]:
-        return {
-            w.name: jnp.zeros([math.prod(w.shape[a] for a in w.contracted)] * (2 - self.diagonal))
+        widths = {
+            w.name: math.prod(w.shape[axis] for axis in w.contracted)
             for w in self.weights
             if w.contracted is not None
         }
+        rank = 1 if self.diagonal else 2
+        return {name: jnp.zeros([width] * rank, jnp.float32) for name, width in widths.items()}
 
     def __call__(self, totals: dict[str, Array], params: Any, batch: Samples, _: Any) -> Any:
         def probe(slots: dict[str, Array]) -> Any:
             def choose(site: Site) -> Product | None:
                 names = [name for name in site.names if name in slots]
-                if not names or site.eqn.params.get("batch_group_count", 1) > 1:
+                plain = opened(site) if names and len(site.eqn.invars) == 2 else None
+                if plain is None or plain.eqn.params.get("batch_group_count", 1) > 1:
                     return None
-                return functools.partial(_tapped, site, [slots[n] for n in names], batch.mask)
+                return functools.partial(
+                    _tapped, site, plain, [slots[n] for n in names], batch.mask
+                )
 
-            replaced = replace_matmuls(self.block.apply, choose)
-            output = replaced(self.block.unflatten(decode(params)), *batch.arguments)
+            tree = self.block.unflatten(decode(params))
+            traced = trace(self.block.apply, tree, batch.arguments, {})
+            output = traced.finish(Interpreter(choose, None).run(plan_of(traced), *traced.values))
             leaves = jax.tree.leaves(unpadded(output, batch.mask)[0])
             key = jnp.zeros(2, jnp.uint32)
             return sum((x * noise.uniform(key, x.shape)).sum() for x in leaves)
@@ -59,7 +67,9 @@ class Moments:
         return jax.tree.map(jnp.add, totals, jax.grad(probe)(totals))
 
 
-def _tapped(site: Site, slots: list[Array], mask: Any, lhs: Array, rhs: Array, _: Any) -> Array:
+def _tapped(
+    site: Site, plain: Site, slots: list[Array], mask: Any, lhs: Array, rhs: Array, _: Any
+) -> Array:
     @jax.custom_vjp
     def tap(result: Array, input: Array, slots: list[Array]) -> Array:
         return result
@@ -67,12 +77,12 @@ def _tapped(site: Site, slots: list[Array], mask: Any, lhs: Array, rhs: Array, _
     ranks = [slot.ndim for slot in slots]
 
     def backward(input: Array, cotangent: Array) -> tuple[Array, None, list[Array]]:
-        rows = _rows(site, input.astype(jnp.float32), None if mask is None else cotangent != 0)
+        rows = _rows(plain, input.astype(jnp.float32), None if mask is None else cotangent != 0)
         sums = jnp.square(rows).sum(0) if ranks[0] == 1 else rows.T @ rows
         return cotangent, None, [sums] * len(ranks)
 
     tap.defvjp(lambda result, input, _: (result, input), backward)
-    return tap(site.plain(lhs, rhs), site.ordered((lhs, rhs))[0], slots)
+    return tap(bind(site.eqn, lhs, rhs)[0], plain.ordered((lhs, rhs))[0], slots)
 
 
 def _rows(site: Site, input: Array, used: Array | None) -> Array:

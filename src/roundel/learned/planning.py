@@ -18,6 +18,7 @@ from roundel.learned.config import RoundingConfig
 from roundel.learned.fit import Fit
 from roundel.learned.products import device_precision
 from roundel.learned.samples import Samples
+from roundel.learned.sites import opened
 from roundel.learned.weights import Weight
 from roundel.ops.product import FORWARD
 from roundel.rewrite import choices
@@ -59,7 +60,8 @@ class Survey:
 
     def uses(self, name: str) -> list[tuple[Site, View]]:
         """The products in which a leaf is the weight."""
-        return [(site, view) for site in self.sites for view in site.weight if view.name == name]
+        sites = [opened(site) or site for site in self.sites if name in site.names]
+        return [(site, view) for site in sites for view in site.weight if view.name == name]
 
 
 def plan(

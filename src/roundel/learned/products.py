@@ -1,7 +1,6 @@
 """A tuning step's matmuls and convolutions: operands of a chosen precision, summed in float32."""
 
 import functools
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -10,7 +9,14 @@ from jax import lax
 from jaxtyping import Array
 
 from roundel.ops.dot import Dot
-from roundel.ops.product import FORWARD, INPUT_GRAD, WEIGHT_GRAD, Bilinear, precision_for
+from roundel.ops.hardware import CPU_HAS_BFLOAT16
+from roundel.ops.product import (
+    FORWARD,
+    INPUT_GRAD,
+    WEIGHT_GRAD,
+    Bilinear,
+    precision_for,
+)
 from roundel.rewrite.sites import Site
 
 
@@ -19,8 +25,7 @@ def device_precision() -> str:
     """The fastest type for products that keeps float32's range, on the default device."""
     device = jax.devices()[0]
     if device.platform == "cpu":
-        info = Path("/proc/cpuinfo")
-        native = info.exists() and "avx512_bf16" in info.read_text()
+        native = CPU_HAS_BFLOAT16
     else:  # NVIDIA's GPUs have bfloat16 from capability 8.0; others state none, or no number.
         major = str(getattr(device, "compute_capability", "")).partition(".")[0]
         native = not major.isdecimal() or int(major) >= 8

@@ -24,10 +24,8 @@ def main(
             results[work] = {name: dataclasses.asdict(timing) for name, timing in timings.items()}
             for name, timing in timings.items():
                 ratio = timing.least / timings["limit"].least
-                print(
-                    f"| {work} | {name} | {timing.least:.1f} | {ratio:.2f} | {timing.first_call:.0f} |",
-                    flush=True,
-                )
+                figures = f"{timing.least:.1f} | {ratio:.2f} | {timing.first_call:.0f}"
+                print(f"| {work} | {name} | {figures} |", flush=True)
     setting = environment("torch", "torchao", "qtorch", "qwix")
     out.parent.mkdir(parents=True, exist_ok=True)
     out.write_text(json.dumps({"environment": setting, "milliseconds": results}, indent=1))

@@ -64,7 +64,7 @@ def test_a_key_repeats_in_any_form_and_on_any_mesh():
 @pytest.mark.parametrize("seed", range(3))
 def test_noise_is_uniform_and_neighbours_are_independent(seed):
     u = np.asarray(uniform(jax.random.key(seed))).ravel()
-    assert 0 <= u.min() and u.max() < 1
+    assert u.min() >= 0 and u.max() < 1
     for lag in (1, 2, 3, 32, SIDE, 4096, 65536):
         assert correlation(u, np.roll(u, lag)) < CHANCE
         cells = np.histogram2d(u, np.roll(u, lag), 32, [(0, 1)] * 2)[0]

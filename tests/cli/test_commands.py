@@ -98,7 +98,7 @@ def test_a_damaged_checkpoint_is_refused_until_restart(roundel, tmp_path):
         ("train -f hbpf8", "did you mean 'hbfp8'"),
         ("train -f hbfp1", "from 1 to 24"),
         ("train -f hbfp8+noshadow", "Did you mean 'no-shadow'"),
-        ("train -f mxfp8+no-shadow", "Only the hbfp presets"),
+        ("train -f mxfp8+no-shadow", "Only hbfp presets"),
         ("train --config run.toml --steps 3", "Remove --steps"),
         ("train --config run.toml", "no batch norm"),
         ("train --out text", "File exists"),

@@ -193,7 +193,7 @@ def test_bfloat16_units_are_used_where_they_are_exact(recipe, operand, product):
 
 @pytest.fixture
 def cpu_with_bfloat16(monkeypatch):
-    """Any CPU can run the bfloat16 path, if slowly. Its shapes are its own, so no trace is reused."""
+    """Any CPU can run that path. These tests have shapes of their own, so no trace is reused."""
     monkeypatch.setattr("roundel.ops.product.CPU_HAS_BFLOAT16", True)
 
 
@@ -294,3 +294,18 @@ def test_vmap_keys_and_half_precision():
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(jnp.ones((2, 2)))
+
+
+def test_a_batch_sharded_over_an_explicit_mesh():
+    x, w, c = normal(0, 8, 6), normal(1, 6, 4), normal(2, 8, 4)
+
+    def layer(x, w):
+        return rd.dot_general(rd.quantize(x, "bfp6-t8"), w, MATMUL, recipe="bfp4")
+
+    expected = value_and_grads(layer, x, w, c)
+    with jax.set_mesh(jax.make_mesh((2,), ("data",))):
+        x, c = jax.device_put((x, c), jax.P("data"))
+        results = value_and_grads(layer, x, w, c)
+    assert results[0].sharding.spec == jax.P("data", None)
+    np.testing.assert_allclose(results[1], expected[1], rtol=1e-6)
+    np.testing.assert_allclose(results[2], expected[2], rtol=1e-6)

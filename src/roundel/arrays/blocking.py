@@ -138,6 +138,7 @@ def _sides(format: Format, ndim: int, axis: Axis) -> list[tuple[tuple[int, ...],
         return [(axes[:1], format.tile), (axes[1:], format.tile)]
     if not isinstance(block, tuple):
         return [(_axes(axis, ndim), None if block == "channel" else block)]
+    rows: tuple[int, ...]
     if isinstance(axis, int):
         columns = _axes(axis, ndim)
         rows = ((columns[0] - 1) % ndim,) if ndim > 1 else ()

@@ -65,7 +65,7 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
             f"{path} does not fit `like`. Missing: {sorted(set(names) - set(leaves))}. "
             f"Extra: {sorted(set(leaves) - set(names))}. Leave `like` out to get a dict by path."
         )
-    return jax.tree.structure(like, is_qarray).unflatten(leaves[name] for name in names)
+    return jax.tree.unflatten(jax.tree.structure(like, is_qarray), map(leaves.get, names))
 
 
 def write_whole(path: Path, content: bytes) -> None:
@@ -98,4 +98,4 @@ def _rebuild(name: str, entry: dict[str, Any], tensors: dict[str, np.ndarray]) -
     parts = [tensors.get(f"{name}:{part}") for part in PARTS if getattr(template, part) is not None]
     if any(part is None for part in parts):
         raise ValueError(f"The file lacks a part of {name!r}, so it is damaged. Save it again.")
-    return jax.tree.structure(template).unflatten(map(jnp.asarray, parts))  # type: ignore[arg-type]
+    return jax.tree.unflatten(jax.tree.structure(template), map(jnp.asarray, parts))

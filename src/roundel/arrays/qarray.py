@@ -160,7 +160,8 @@ def _from_state(target: QArray, state: dict[str, Any]) -> QArray:
             f"The checkpoint holds [{saved}] where [{_layout(target)}] is expected. "
             "Restore it with the formats that it was saved with."
         )
-    return dataclasses.replace(target, **{name: state.get(name) for name in PARTS})
+    parts: dict[str, Any] = {name: state.get(name) for name in PARTS}
+    return dataclasses.replace(target, **parts)
 
 
 serialization.register_serialization_state(QArray, _to_state, _from_state)

@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike
 
 from roundel.arrays import grid, noise
 from roundel.arrays.blocking import Axis, hashable_axis
+from roundel.arrays.sharding import compiler_sharded
 from roundel.formats.base import Format
 from roundel.formats.names import FormatLike, as_format
 from roundel.rounding import Rounding, nearest, needs_noise
@@ -90,9 +91,9 @@ def quantize(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _quantize(quantizer: Quantizer, x: Array, key: Array | None) -> Array:
-    if isinstance(quantizer.gradient, Quantizer):
-        return _with_rounded_cotangent(quantizer, x, key)
-    return _with_passed_tangent(quantizer, x, key)
+    rounds_cotangent = isinstance(quantizer.gradient, Quantizer)
+    rule: Any = _with_rounded_cotangent if rounds_cotangent else _with_passed_tangent
+    return compiler_sharded(functools.partial(rule, quantizer), jax.typeof(x))(x, key)
 
 
 def _forward(quantizer: Quantizer, x: Array, key: Array | None) -> tuple[Array, Array]:

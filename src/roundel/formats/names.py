@@ -34,7 +34,7 @@ _HEADS: dict[str, Callable[..., Any]] = {
     r"fixed(\d+)\.(-?\d+)": lambda total, frac: functools.partial(FixedPoint, total, frac),
     r"e(\d+)m(\d+)": lambda exponent, mantissa: functools.partial(Float, exponent, mantissa),
 }
-_WRAPPERS = {"mx": MX, "scaled": Scaled}
+_WRAPPERS: dict[str, Callable[..., Format]] = {"mx": MX, "scaled": Scaled}
 _FLAGS: dict[str, tuple[str, Any]] = {
     "tensor": ("block", None),
     "channel": ("block", "channel"),
@@ -100,11 +100,11 @@ def _with_options(build: Callable[..., Format], options: list[str], name: str) -
     settings: dict[str, Any] = {}
     for option in options:
         field, value = _read_option(option, name)
+        is_square = value is None or (isinstance(value, tuple) and value[0] == value[1])
         if field == "block" and isinstance(plain, Int):
             field = "group"
-        elif field == "block" and isinstance(plain, HBFP):
-            if value is None or (isinstance(value, tuple) and value[0] == value[1]):
-                field, value = "tile", value[0] if value else 0
+        elif field == "block" and isinstance(plain, HBFP) and is_square:
+            field, value = "tile", value[0] if value else 0
         if field not in fields or field in settings:
             raise ValueError(
                 f"In {name!r}, the option {option!r} repeats another or does not apply to "

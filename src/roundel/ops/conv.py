@@ -12,14 +12,14 @@ from jax.extend import core
 from jax.extend.core.primitives import conv_general_dilated_p
 from jaxtyping import Array, ArrayLike
 
-from roundel.ops.dot import finish
 from roundel.ops.names import as_recipe
 from roundel.ops.product import (
     FORWARD,
     INPUT_GRAD,
     OperandAxes,
     precision_for,
-    quantized_product,
+    product_like,
+    promoted,
 )
 from roundel.ops.recipe import Recipe
 
@@ -46,7 +46,7 @@ def conv_general_dilated(
     For a flax layer, pass `conv_general_dilated=functools.partial(conv_general_dilated,
     recipe=..., key=...)`. The other remarks on `dot_general` hold here too.
     """
-    lhs, rhs, recipe = jnp.asarray(lhs), jnp.asarray(rhs), as_recipe(recipe)
+    (lhs, rhs), recipe = promoted(lhs, rhs), as_recipe(recipe)
     plain = functools.partial(
         lax.conv_general_dilated,
         window_strides=window_strides,
@@ -56,14 +56,15 @@ def conv_general_dilated(
         dimension_numbers=dimension_numbers,
         feature_group_count=feature_group_count,
         batch_group_count=batch_group_count,
+        preferred_element_type=preferred_element_type,
+        out_sharding=out_sharding,
     )
     # Tracing makes JAX check the shapes and spell out the padding and the layouts.
-    traced = jax.make_jaxpr(plain)(*(_like(x.shape) for x in (lhs, rhs)))
+    traced = jax.make_jaxpr(plain)(lhs, rhs)
     (params,) = (eqn.params for eqn in traced.eqns if eqn.primitive is conv_general_dilated_p)
     operation = Convolution.of(lhs.shape, rhs.shape, params)
     operation.check(recipe)
-    result = quantized_product(operation, recipe, lhs, rhs, key)
-    return finish(result, lhs, rhs, preferred_element_type, out_sharding)
+    return product_like(traced.out_avals[0], operation, recipe, lhs, rhs, key)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,7 +119,7 @@ class Convolution:
         return activation(output, False), activation(input, False)
 
     def compute(self, stage: int, left: Array, right: Array) -> Array:
-        plain = functools.partial(lax.conv_general_dilated, **dict(self.geometry))
+        plain: Any = functools.partial(lax.conv_general_dilated, **dict(self.geometry))
         if stage == FORWARD:
             return plain(
                 left, right, precision=precision_for(left), preferred_element_type=jnp.float32

@@ -12,7 +12,14 @@ from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from roundel.ops.names import as_recipe
-from roundel.ops.product import FORWARD, INPUT_GRAD, OperandAxes, precision_for, quantized_product
+from roundel.ops.product import (
+    FORWARD,
+    INPUT_GRAD,
+    OperandAxes,
+    precision_for,
+    product_like,
+    promoted,
+)
 from roundel.ops.recipe import Recipe
 
 Labels = tuple[int, ...]
@@ -40,19 +47,17 @@ def dot_general(
     >>> dot_general(x, w, (((1,), (0,)), ((), ())), recipe="fixed4.2").tolist()
     [[0.75]]
     """
-    lhs, rhs = jnp.asarray(lhs), jnp.asarray(rhs)
-    plain = functools.partial(lax.dot_general, dimension_numbers=dimension_numbers)
-    jax.eval_shape(plain, lhs, rhs)  # JAX's own messages for shapes that do not fit.
+    lhs, rhs = promoted(lhs, rhs)
+    plain = functools.partial(
+        lax.dot_general,
+        dimension_numbers=dimension_numbers,
+        preferred_element_type=preferred_element_type,
+        out_sharding=out_sharding,
+    )
+    (result,) = jax.make_jaxpr(plain)(lhs, rhs).out_avals  # JAX checks the shapes.
     operation = Dot.of(lhs.ndim, rhs.ndim, dimension_numbers, weight)
     operands = (lhs, rhs) if weight == "rhs" else (rhs, lhs)
-    result = quantized_product(operation, as_recipe(recipe), *operands, key)
-    return finish(result, lhs, rhs, preferred_element_type, out_sharding)
-
-
-def finish(result: Array, lhs: Array, rhs: Array, dtype: Any, out_sharding: Any) -> Array:
-    """Give a float32 result the dtype and sharding that the plain operation would."""
-    result = result.astype(jnp.result_type(lhs, rhs) if dtype is None else dtype)
-    return result if out_sharding is None else jax.sharding.reshard(result, out_sharding)
+    return product_like(result, operation, as_recipe(recipe), *operands, key)
 
 
 @dataclasses.dataclass(frozen=True)

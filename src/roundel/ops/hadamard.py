@@ -1,7 +1,5 @@
 """Orthogonal rotations that spread an outlier over its neighbours."""
 
-import functools
-
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -10,8 +8,8 @@ from jaxtyping import Array
 
 def hadamard_matrix(size: int) -> np.ndarray:
     """Sylvester's matrix for a power of two, made orthonormal, with a fixed random sign a row."""
-    two = np.array([[1.0, 1.0], [1.0, -1.0]])
-    matrix = functools.reduce(np.kron, [two] * (size.bit_length() - 1), np.ones((1, 1)))
+    index = np.arange(size)
+    matrix = (-1.0) ** np.bitwise_count(index[:, None] & index)
     # RandomState's stream is frozen, so the signs are the same with every NumPy.
     signs = np.random.RandomState(0).choice([-1.0, 1.0], (size, 1))
     return np.asarray(signs * matrix / np.sqrt(size), np.float32)

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from roundel.arrays import grid, noise
 from roundel.arrays.blocking import Axis, matrix_axis
 from roundel.arrays.quantize import Quantizer
+from roundel.arrays.sharding import compiler_sharded
 from roundel.formats.base import Format
 from roundel.formats.scaled import ScaledFormat
 from roundel.ops.hadamard import rotate
@@ -52,14 +53,26 @@ class Bilinear(Protocol):
         """A rotated pass is rotated along the last of each operand's `runs`."""
 
 
-def quantized_product(
-    operation: Bilinear, recipe: Recipe, input: Array, weight: Array, key: Any
+def product_like(
+    result: Any, operation: Bilinear, recipe: Recipe, input: Array, weight: Array, key: Any
 ) -> Array:
-    """The operation's float32 result under the recipe, with the recipe's gradients."""
-    # Upcasting here lets JAX cast the gradients back.
-    wide = [grid.checked_array(x).astype(jnp.float32) for x in (input, weight)]
+    """The operation under the recipe, in the dtype and sharding of the abstract array `result`."""
     narrow = (input.dtype == jnp.bfloat16, weight.dtype == jnp.bfloat16)
-    return _jitted(operation, recipe, narrow, *wide, grid.checked_key(key, recipe.needs_key))
+    words = grid.checked_key(key, recipe.needs_key)
+
+    def product(input: Array, weight: Array) -> Array:
+        # Upcasting here lets JAX cast the gradients back.
+        wide = input.astype(jnp.float32), weight.astype(jnp.float32)
+        return _jitted(operation, recipe, narrow, *wide, words).astype(result.dtype)
+
+    return compiler_sharded(product, result)(input, weight)
+
+
+def promoted(lhs: ArrayLike, rhs: ArrayLike) -> tuple[Array, Array]:
+    """Two operands that can be quantized, in their common dtype."""
+    left, right = grid.checked_array(lhs), grid.checked_array(rhs)
+    dtype = jnp.result_type(left, right)
+    return left.astype(dtype), right.astype(dtype)
 
 
 def prepare(
@@ -151,5 +164,5 @@ _jitted = jax.jit(_product, static_argnums=(0, 1, 2))
 
 
 def precision_for(x: Array) -> lax.Precision:
-    """Float32 products default to TF32 on a GPU and to bfloat16 on a TPU, which would round again."""
+    """By default a GPU would round float32 operands to TF32, and a TPU to bfloat16."""
     return lax.Precision.DEFAULT if x.dtype == jnp.bfloat16 else lax.Precision.HIGHEST

@@ -70,8 +70,8 @@ class Recipe:
             )
         if "reuse" in (self.forward.left, self.forward.right, self.input_grad.left):
             raise ValueError(
-                'The forward operands and the cotangent of input_grad have no earlier copy to "reuse". '
-                "Give each a quantizer, or None."
+                "The forward operands and the cotangent of input_grad have no earlier copy to "
+                '"reuse". Give each a quantizer, or None.'
             )
         for operand, origin, user in [
             (self.input_grad.right, self.forward, self.input_grad),
@@ -154,7 +154,7 @@ class Recipe:
 
     @classmethod
     def int8(cls, rounding: Rounding = nearest) -> "Recipe":
-        """Integers from -127 to 127, with a float32 scale for each row or column of each product."""
+        """Integers from -127 to 127, with a float32 scale for each row or column."""
         format = Int(8, "channel", full_range=False, scale_dtype="float32")
         return dataclasses.replace(cls.uniform(format, rounding), name="int8")
 
@@ -172,7 +172,7 @@ class Recipe:
     def weights_only(
         cls, format: FormatLike = "int4-g64", rounding: Rounding = nearest
     ) -> "Recipe":
-        """Quantization-aware training: the weight is quantized, with a straight-through gradient."""
+        """Quantization-aware training: quantized weights with a straight-through gradient."""
         quantizer = Quantizer(format, rounding)
         return cls(Pass(None, quantizer), name=f"weights:{quantizer.format}")
 

@@ -47,7 +47,7 @@ def quantize_gradients(
             leafwise.leaf_quantizers(rules, updates), leaves, state.keys(len(leaves)), strict=True
         )
         rounded = [x if quantizer is None else quantizer(x, key) for quantizer, x, key in each]
-        return structure.unflatten(rounded), state.advance()
+        return jax.tree.unflatten(structure, rounded), state.advance()
 
     return optax.GradientTransformation(init, update)
 
@@ -111,7 +111,9 @@ def _owning_the_step(
             return None
         pairs = leafwise.shadow_quantizers(narrow_rules, wide_rules, values)
         leaves, structure = jax.tree.flatten(leafwise.unboxed(values))
-        return structure.unflatten(map(keep, pairs, noise.keys(len(leaves), _WIDE), leaves))
+        return jax.tree.unflatten(
+            structure, map(keep, pairs, noise.keys(len(leaves), _WIDE), leaves)
+        )
 
     def init(params: optax.Params) -> GridState:
         leafwise.leaf_quantizers(narrow_rules, params)
@@ -138,7 +140,7 @@ def _owning_the_step(
         keys = state.noise.keys(len(quantizers), _NARROW)
         updates = map(land, quantizers, keys, *map(jax.tree.leaves, (params, values, steps)))
         new_state = GridState(inner_state, store(values, state.noise), state.noise.advance())
-        return jax.tree.structure(params).unflatten(updates), new_state
+        return jax.tree.unflatten(jax.tree.structure(params), updates), new_state
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -148,7 +150,7 @@ def read_wide(params: Any, wide: Any) -> Any:
     if wide is None:
         return widen(params)
     leaves, structure = jax.tree.flatten(widen(params))
-    stored = jax.tree.structure(leafwise.unboxed(params)).flatten_up_to(wide)
-    return structure.unflatten(
-        x if s is None else decode(s) for x, s in zip(leaves, stored, strict=True)
+    stored = leafwise.entries_for(leafwise.unboxed(params), wide)
+    return jax.tree.unflatten(
+        structure, [x if s is None else decode(s) for x, s in zip(leaves, stored, strict=True)]
     )

@@ -28,7 +28,7 @@ class NoiseState(NamedTuple):
     """Where a transformation stands in its stream of noise. Raw words, so that it can be saved."""
 
     key: Array
-    count: Array
+    steps: Array
     version: Array
     """The layout version of the state that holds this one."""
 
@@ -39,11 +39,11 @@ class NoiseState(NamedTuple):
         return cls(key, jnp.zeros((), jnp.uint32), jnp.asarray(STATE_VERSION, jnp.int32))
 
     def advance(self) -> "NoiseState":
-        return self._replace(count=self.count + jnp.uint32(1))
+        return self._replace(steps=self.steps + jnp.uint32(1))
 
     def keys(self, leaves: int, purpose: int = 0) -> list[Array]:
         """This step's key for each leaf."""
-        return list(_leaf_keys(self.key, self.count, jnp.uint32(purpose), jnp.arange(leaves)))
+        return list(_leaf_keys(self.key, self.steps, jnp.uint32(purpose), jnp.arange(leaves)))
 
 
 @jax.jit
@@ -111,6 +111,12 @@ def widen(tree: Any) -> Any:
     return jax.tree.map(
         lambda x: x.astype(jnp.float32) if jnp.result_type(x) in halves else x, tree
     )
+
+
+def entries_for(params: Any, tree: Any) -> list[Any]:
+    """What `tree` holds at the place of each parameter, be it None or a QArray."""
+    structure: Any = jax.tree.structure(params)
+    return list(structure.flatten_up_to(tree))
 
 
 def unboxed(tree: Any) -> Any:

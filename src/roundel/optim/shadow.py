@@ -52,7 +52,9 @@ def shadow(
     the shadow. The rest of the chain sees `params`; for it to see the wide weights, or to hold
     them as codes, use `with_shadow`.
     """
-    formats = _Formats(*(leafwise.quantizer_rules(each, rounding) for each in (narrow, wide)))
+    formats = _Formats(
+        leafwise.quantizer_rules(narrow, rounding), leafwise.quantizer_rules(wide, rounding)
+    )
     leafwise.check_seed(seed)
 
     def init(params: optax.Params) -> ShadowState:
@@ -65,7 +67,7 @@ def shadow(
                 "them. Keep the parameters in float32, or use roundel.with_shadow.",
                 stacklevel=2,
             )
-        offset = jax.tree.map(jnp.zeros_like, widen(structure.unflatten(followed)))
+        offset = jax.tree.map(jnp.zeros_like, widen(jax.tree.unflatten(structure, followed)))
         return ShadowState(offset, NoiseState.start(seed, _STREAM), formats)
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, ShadowState]:
@@ -79,14 +81,14 @@ def shadow(
                 stacklevel=2,
             )
 
-        def follow(pair: Any, key: Array, param: Array, offset: Array | None) -> Array | None:
+        def follow(pair: Any, key: Array, param: Array, offset: Any) -> Any:
             return offset if pair[1] is None else pair[1](param + offset, key) - param
 
         leaves, structure = jax.tree.flatten(widen(params))
         pairs = leafwise.shadow_quantizers(formats.narrow, formats.wide, params)
         keys = state.noise.keys(len(leaves), _WIDE)
-        offsets = map(follow, pairs, keys, leaves, structure.flatten_up_to(state.offset))
-        offset = structure.unflatten(offsets)
+        offsets = map(follow, pairs, keys, leaves, leafwise.entries_for(params, state.offset))
+        offset = jax.tree.unflatten(structure, offsets)
         return updates, state.replace(offset=offset, noise=state.noise.advance())
 
     return optax.GradientTransformation(init, update)
@@ -133,7 +135,7 @@ def narrow_params(params: Any, opt_state: optax.OptState) -> Any:
         for (name, offset), quantizer, key in zip(offsets.items(), quantizers, keys, strict=True):
             if quantizer is not None:
                 leaves[name] = _narrow(quantizer, leaves[name], offset, key)
-    return jax.tree.structure(params).unflatten(leaves.values())
+    return jax.tree.unflatten(jax.tree.structure(params), leaves.values())
 
 
 def wide_params(params: Any, opt_state: optax.OptState) -> Any:
@@ -145,7 +147,7 @@ def wide_params(params: Any, opt_state: optax.OptState) -> Any:
         for name, held in ({} if stored is None else _held_for(leaves, stored)).items():
             if held is not None:
                 leaves[name] = leaves[name] + held if chained else decode(held)
-    return jax.tree.structure(params).unflatten(leaves.values())
+    return jax.tree.unflatten(jax.tree.structure(params), leaves.values())
 
 
 @functools.partial(jax.jit, static_argnums=0)

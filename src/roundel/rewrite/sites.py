@@ -6,7 +6,6 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax.extend import core
 from jax.extend.core.primitives import conv_general_dilated_p, dot_general_p
@@ -15,7 +14,7 @@ from jaxtyping import Array
 from roundel.formats.base import Format
 from roundel.ops.conv import Convolution
 from roundel.ops.dot import Dot
-from roundel.ops.product import FORWARD, Bilinear, quantized_product
+from roundel.ops.product import FORWARD, Bilinear, product_like
 from roundel.ops.recipe import Recipe
 from roundel.rewrite.origins import Weight, shape_of
 
@@ -128,16 +127,8 @@ class Site:
 
     def quantized(self, lhs: Array, rhs: Array, recipe: Recipe, key: Any = None) -> Array:
         """The product under a recipe, in the dtype and sharding that the function asked for."""
-        wanted: Any = self.eqn.outvars[0].aval
-
-        def product(input: Array, weight: Array) -> Array:
-            operands = as_float(input), as_float(weight)
-            return quantized_product(self.operation, recipe, *operands, key).astype(wanted.dtype)
-
-        if axes := wanted.sharding.mesh.explicit_axes:
-            # Blocks may straddle shards, so the compiler lays out what lies between.
-            product = jax.sharding.auto_axes(product, axes=axes, out_sharding=wanted.sharding)
-        return product(*self.ordered((lhs, rhs)))
+        operands = self.ordered((as_float(lhs), as_float(rhs)))
+        return product_like(self.eqn.outvars[0].aval, self.operation, recipe, *operands, key)
 
 
 def as_float(x: Any) -> Array:

@@ -10,8 +10,8 @@ from roundel.formats.scaled import BFP
 from roundel.ops.names import parse_recipe
 from roundel.ops.recipe import Recipe
 from roundel.optim.grid import on_grid, with_shadow
-from roundel.optim.state import quantize_state
 from roundel.optim.run_config import RunConfig
+from roundel.optim.state import quantize_state
 
 BASELINE = "float32"
 MODIFIERS = ("no-shadow", "state8")
@@ -42,9 +42,7 @@ class Arm:
         recipe = None if base == BASELINE else parse_recipe(base)
         hybrid = re.fullmatch(r"hbfp(\d+)", base)
         if "no-shadow" in modifiers and not hybrid:
-            raise ValueError(
-                f"Only the hbfp presets have a shadow. Remove +no-shadow from {name!r}."
-            )
+            raise ValueError(f"Only hbfp presets have a shadow. Drop +no-shadow from {name!r}.")
         narrow = BFP(int(hybrid[1]) - 1, (32, 32)) if hybrid else None
         name = "+".join([base, *sorted(set(modifiers))])
         return cls(name, recipe, narrow, "no-shadow" not in modifiers, "state8" in modifiers)

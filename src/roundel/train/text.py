@@ -35,7 +35,7 @@ def read_text(path: Path) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise ValueError(
-            f"Cannot read {path}: {error.strerror}. Give a text file, or none for the built-in text."
+            f"Cannot read {path}: {error.strerror}. Give a text file, or none for built-in text."
         ) from None
     try:
         text = _decode(data)

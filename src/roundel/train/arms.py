@@ -42,7 +42,7 @@ class Arm:
         recipe = None if base == BASELINE else parse_recipe(base)
         hybrid = re.fullmatch(r"hbfp(\d+)", base)
         if "no-shadow" in modifiers and not hybrid:
-            raise ValueError(f"Only hbfp presets have a shadow. Drop +no-shadow from {name!r}.")
+            raise ValueError(f"Only hbfp presets have a shadow. Drop it from {name!r}.")
         narrow = BFP(int(hybrid[1]) - 1, (32, 32)) if hybrid else None
         name = "+".join([base, *sorted(set(modifiers))])
         return cls(name, recipe, narrow, "no-shadow" not in modifiers, "state8" in modifiers)

@@ -69,4 +69,6 @@ def computed_once(x: Array, shape: tuple[int, ...]) -> Array:
 def divide(numerator: Array, denominator: Array | float) -> Array:
     """A correctly rounded quotient, with 0 / anything = 0."""
     # XLA multiplies by the reciprocal of a broadcast divisor. This one is no broadcast.
-    return numerator / jnp.where(numerator == 0, jnp.float32(1), denominator)
+    quotient = numerator / jnp.where(numerator == 0, jnp.float32(1), denominator)
+    # XLA gives a division that is read twice a pass over memory of its own; not so a product.
+    return quotient * lax.optimization_barrier(jnp.float32(1))

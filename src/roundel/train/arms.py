@@ -35,8 +35,9 @@ class Arm:
         base = BASELINE if base == "fp32" else base
         for modifier in modifiers:
             if modifier not in MODIFIERS:
+                hint = did_you_mean(modifier, MODIFIERS)
                 raise ValueError(
-                    f"Unknown modifier {modifier!r} in {name!r}.{did_you_mean(modifier, MODIFIERS)} "
+                    f"Unknown modifier {modifier!r} in {name!r}.{hint} "
                     f"There are: {', '.join(MODIFIERS)}."
                 )
         recipe = None if base == BASELINE else parse_recipe(base)

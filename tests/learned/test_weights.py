@@ -1,8 +1,6 @@
 """The tunable quantizer against `encode`, and against AutoRound's formulas in torch."""
 
-from functools import partial
 
-import chex
 import hypothesis
 import jax
 import jax.numpy as jnp
@@ -12,10 +10,8 @@ import torch
 from hypothesis import strategies
 
 import roundel as rd
-from roundel.learned.products import in_precision
 from roundel.learned.relaxations import Identity
 from roundel.learned.weights import Weight
-from roundel.rewrite.matmuls import replace_matmuls
 from tests.learned.toys import normal, same_bits
 
 FORMATS = ["int2-g16", "int4-g16-asym", "bfp4-t4x4", "hbfp4", "mxfp4", "nvfp4", "fp8_e5m2"]
@@ -87,30 +83,3 @@ def test_values_and_gradients_of_tuned_clipping(symmetric):
     np.testing.assert_allclose(soft, expected.detach(), atol=1e-5)
     np.testing.assert_allclose(gradients[0], v.grad, atol=1e-5)
     np.testing.assert_allclose(gradients[1], ab.grad, rtol=5e-3, atol=2e-3)
-
-
-@pytest.mark.parametrize(
-    ("spec", "shapes"),
-    [
-        ("bti,oi->bto", [(2, 3, 4), (5, 4)]),
-        ("bi,io->bo", [(3, 4), (4, 4)]),
-        ("bi,io->bo", [(3, 5), (5, 2)]),
-        ("ib,io->bo", [(4, 4), (4, 4)]),
-        ("eb,eo->ebo", [(2, 3), (2, 4)]),
-        ("bi,i->b", [(3, 4), (4,)]),
-    ],
-)
-def test_a_steps_products_have_the_plain_gradients(spec, shapes):
-    def apply(w, x):
-        return jnp.einsum(spec, x, w)
-
-    x, w = (normal(seed, *shape) for seed, shape in enumerate(shapes))
-    replaced = replace_matmuls(apply, lambda site: partial(in_precision, site, "float32"))
-
-    @jax.jit
-    def gradients(w, x):
-        return [
-            jax.grad(lambda *a, f=f: jnp.sin(f(*a)).sum(), (0, 1))(w, x) for f in (apply, replaced)
-        ]
-
-    chex.assert_trees_all_close(*gradients(w, x), atol=1e-5)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from roundel.arrays.qarray import QArray, is_qarray
-from roundel.learned.products import in_precision
+from roundel.learned.products import in_precision, with_fast_convolutions
 from roundel.learned.samples import Samples
 from roundel.ops.recipe import Pass, Recipe
 from roundel.rewrite import choices
@@ -33,6 +33,7 @@ class BlockFunction:
     """The recipe for each site's name."""
     stored: frozenset[str] = frozenset()
     """The leaves that come rounded, and that no recipe rounds again."""
+    convolves: bool = False
 
     @classmethod
     def of(cls, apply: Callable[..., Any], params: Any) -> "BlockFunction":
@@ -46,6 +47,10 @@ class BlockFunction:
     def unflatten(self, flat: dict[str, Any]) -> Any:
         leaves = dict(self.constants) | flat
         return self.structure.unflatten(leaves[name] for name in self.names)
+
+    def in_loop(self, function: Callable[[], Any]) -> Any:
+        """`function()`, where that runs this block inside a compiled loop."""
+        return with_fast_convolutions(function) if self.convolves else function()
 
     def __call__(
         self,

@@ -108,7 +108,9 @@ class Fit:
             )
             return scale_loss(loss, state.optimizer), loss
 
-        gradients, loss = jax.grad(objective, has_aux=True)(state.variables)
+        gradients, loss = self.block.in_loop(
+            lambda: jax.grad(objective, has_aux=True)(state.variables)
+        )
         updates, optimizer = self._optimizer(index).update(
             gradients, state.optimizer, state.variables
         )
@@ -200,7 +202,12 @@ def _score(
     def one(index: Array) -> Array:
         batch = scored.take(index)
         return _loss(
-            losses, block(params, batch, key), batch, fractions=[], step=steps, steps=steps
+            losses,
+            block.in_loop(lambda: block(params, batch, key)),
+            batch,
+            fractions=[],
+            step=steps,
+            steps=steps,
         )
 
     return lax.map(one, jnp.arange(scored.size).reshape(-1, size)).mean()

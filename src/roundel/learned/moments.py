@@ -64,7 +64,7 @@ class Moments:
             key = jnp.zeros(2, jnp.uint32)
             return sum((x * noise.uniform(key, x.shape)).sum() for x in leaves)
 
-        return jax.tree.map(jnp.add, totals, jax.grad(probe)(totals))
+        return jax.tree.map(jnp.add, totals, self.block.in_loop(lambda: jax.grad(probe)(totals)))
 
 
 def _tapped(

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core.primitives import conv_general_dilated_p
 
 from roundel.arrays import grid
 from roundel.arrays.blocking import Axis, Blocking
@@ -56,7 +57,10 @@ class Survey:
             for name, x in shapes.items()
             if name not in encoded and jnp.issubdtype(x.dtype, jnp.floating)
         }
-        return cls(block, leaves, encoded, plan_of(traced).sites, traced.rebuild(outputs)[0])
+        sites = plan_of(traced).sites
+        convolves = any(site.eqn.primitive is conv_general_dilated_p for site in sites)
+        block = dataclasses.replace(block, convolves=convolves)
+        return cls(block, leaves, encoded, sites, traced.rebuild(outputs)[0])
 
     def uses(self, name: str) -> list[tuple[Site, View]]:
         """The products in which a leaf is the weight."""

@@ -1,11 +1,13 @@
 """A tuning step's matmuls and convolutions: operands of a chosen precision, summed in float32."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core.primitives import conv_general_dilated_p
 from jaxtyping import Array
 
 from roundel.ops.dot import Dot
@@ -17,6 +19,8 @@ from roundel.ops.product import (
     Bilinear,
     precision_for,
 )
+from roundel.rewrite.interpreter import Product
+from roundel.rewrite.matmuls import replace_matmuls
 from roundel.rewrite.sites import Site
 
 
@@ -30,6 +34,34 @@ def device_precision() -> str:
         major = str(getattr(device, "compute_capability", "")).partition(".")[0]
         native = not major.isdecimal() or int(major) >= 8
     return "bfloat16" if native else "float32"
+
+
+def with_fast_convolutions(function: Callable[[], Any]) -> Any:
+    """`function()`, with each convolution in the one layout for which a CPU has a fast kernel.
+
+    XLA sees to that itself, but not inside a loop, where any other layout is many times slower.
+    """
+
+    def choose(site: Site) -> Product | None:
+        is_convolution = site.eqn.primitive is conv_general_dilated_p
+        return functools.partial(_channels_last, site.eqn.params) if is_convolution else None
+
+    if jax.default_backend() != "cpu":
+        return function()
+    return replace_matmuls(lambda _: function(), choose)(None)
+
+
+def _channels_last(settings: Any, lhs: Array, rhs: Array, key: Any) -> Array:
+    inputs, kernel, outputs = settings["dimension_numbers"]
+    last = lhs.ndim - 1
+    spec = (0, last, *range(1, last))
+    numbers = lax.ConvDimensionNumbers(spec, (last, last - 1, *range(last - 1)), spec)
+    lhs = lhs.transpose(inputs[0], *inputs[2:], inputs[1])
+    rhs = rhs.transpose(*kernel[2:], kernel[1], kernel[0])
+    # The barriers keep XLA from folding the transposes back in.
+    operands = lax.optimization_barrier((lhs, rhs))
+    result = conv_general_dilated_p.bind(*operands, **settings | {"dimension_numbers": numbers})
+    return jnp.moveaxis(lax.optimization_barrier(result), spec, outputs)
 
 
 def in_precision(site: Site, dtype: str, lhs: Array, rhs: Array, key: Any) -> Array:

@@ -140,6 +140,8 @@ def test_users_add_names(monkeypatch):
         ("offsets.learning_rate=nan", "positive"),
         ("offsets.learning_rate=-1/steps", "positive"),
         ("params.leaves=bias", "a learning_rate"),
+        ('offsets.optimizer=adam {"b1": "n/a"}', "b1 must be a finite number"),
+        ("offsets.optimizer.nesterov=no", "true or false"),
         ("steps=-1", "at least 0"),
         ("batch_size=0", "at least 1"),
         ("precision=int8", "one of"),

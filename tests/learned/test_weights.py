@@ -1,6 +1,5 @@
 """The tunable quantizer against `encode`, and against AutoRound's formulas in torch."""
 
-
 import hypothesis
 import jax
 import jax.numpy as jnp

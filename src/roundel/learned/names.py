@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import json
+import math
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeAlias
@@ -75,13 +76,16 @@ class Named:
     options: str = "{}"
 
     def build(self, *leading: Any) -> Any:
+        factory, options = _FACTORIES[self.kind][self.name], json.loads(self.options)
+        known = inspect.signature(factory).parameters
         try:
-            return _FACTORIES[self.kind][self.name](*leading, **json.loads(self.options))
+            for name in options.keys() & known.keys():
+                _check_like(known[name].default, name, options[name])
+            return factory(*leading, **options)
         except TypeError as error:
-            known = list(inspect.signature(_FACTORIES[self.kind][self.name]).parameters)
             raise ValueError(
                 f"The {self.kind} {self.name!r} cannot take {self.options}: {error}. "
-                f"Its options are: {', '.join(known[len(leading) :]) or 'none'}."
+                f"Its options are: {', '.join(list(known)[len(leading) :]) or 'none'}."
             ) from None
 
     def to_dict(self) -> dict[str, Any]:
@@ -148,6 +152,14 @@ def coerce(value: Any) -> Any:
     if re.fullmatch(r"[+-]?(inf|((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]+)?)", word):
         return float(word)
     return {"true": True, "false": False, "none": None, "null": None}.get(word, value)
+
+
+def _check_like(default: Any, name: str, value: Any) -> None:
+    """Most factories check nothing, and would fail on a wrong type only once they are traced."""
+    if isinstance(default, bool) and not isinstance(value, bool):
+        raise TypeError(f"{name} must be true or false")
+    if isinstance(default, float) and (type(value) not in (int, float) or not math.isfinite(value)):
+        raise TypeError(f"{name} must be a finite number")
 
 
 def _find(kind: str, written: str) -> str | None:

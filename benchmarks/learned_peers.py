@@ -3,7 +3,7 @@
     python -m benchmarks.learned_peers autoround VALID.TXT
     python -m benchmarks.learned_peers brevitas VALID.TXT
 
-It needs `auto-round`, `brevitas` and `accelerate==1.12.0`.
+It needs the packages in `peers.txt`.
 """
 
 import argparse

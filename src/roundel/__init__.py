@@ -1,5 +1,4 @@
 """Low-precision training and quantization for JAX."""
-# ruff: noqa: F401
 
 from roundel.arrays.files import load, save
 from roundel.arrays.qarray import QArray, decode, encode
@@ -8,14 +7,99 @@ from roundel.formats.base import Format
 from roundel.formats.elements import FixedPoint, Float
 from roundel.formats.names import parse_format
 from roundel.formats.scaled import BFP, HBFP, MX, NVFP4, Int, Scaled
-from roundel.learned import *  # noqa: F403
+from roundel.learned.config import RoundingConfig
+from roundel.learned.many_blocks import learn_blocks
+from roundel.learned.names import register_name
+from roundel.learned.one_block import learn_rounding
+from roundel.learned.optimizers import cayley_sgd, sign_sgd
+from roundel.learned.paths import Block
+from roundel.learned.relaxations import Relaxation
+from roundel.learned.rotation import learn_rotation, rotate_inputs
+from roundel.learned.tuning import Tuning
 from roundel.ops import fixed_point
 from roundel.ops.conv import conv_general_dilated
 from roundel.ops.dot import dot_general
 from roundel.ops.recipe import Pass, Recipe
-from roundel.optim import *  # noqa: F403
+from roundel.optim.batch_norm import reestimate_batch_norm
+from roundel.optim.fixed_point import fixed_point_sgd
+from roundel.optim.gradients import accumulate_gradients, clip_grad_norm, param_groups
 from roundel.optim.grid import on_grid, quantize_gradients, with_shadow
+from roundel.optim.hyperparams import set_hyperparams, variable
+from roundel.optim.loss_scale import dynamic_loss_scale, scale_loss, static_loss_scale
+from roundel.optim.optimizers import adam, adamw, lamb, rmsprop, sgd
+from roundel.optim.run_config import RunConfig
 from roundel.optim.shadow import bfp_shadow, narrow_params, shadow, wide_params
-from roundel.rewrite import *  # noqa: F403
+from roundel.optim.state import dequantize_state, quantize_state
+from roundel.rewrite.matmuls import quantize_matmuls
+from roundel.rewrite.report import report_matmuls
 from roundel.rounding import down, nearest, nearest_away, stochastic, toward_zero
 from roundel.rules import Rules
+
+__all__ = [
+    "BFP",
+    "HBFP",
+    "MX",
+    "NVFP4",
+    "Block",
+    "FixedPoint",
+    "Float",
+    "Format",
+    "Int",
+    "Pass",
+    "QArray",
+    "Quantizer",
+    "Recipe",
+    "Relaxation",
+    "RoundingConfig",
+    "Rules",
+    "RunConfig",
+    "Scaled",
+    "Tuning",
+    "accumulate_gradients",
+    "adam",
+    "adamw",
+    "bfp_shadow",
+    "cayley_sgd",
+    "clip_grad_norm",
+    "conv_general_dilated",
+    "decode",
+    "dequantize_state",
+    "dot_general",
+    "down",
+    "dynamic_loss_scale",
+    "encode",
+    "fixed_point",
+    "fixed_point_sgd",
+    "lamb",
+    "learn_blocks",
+    "learn_rotation",
+    "learn_rounding",
+    "load",
+    "narrow_params",
+    "nearest",
+    "nearest_away",
+    "on_grid",
+    "param_groups",
+    "parse_format",
+    "quantize",
+    "quantize_gradients",
+    "quantize_matmuls",
+    "quantize_state",
+    "reestimate_batch_norm",
+    "register_name",
+    "report_matmuls",
+    "rmsprop",
+    "rotate_inputs",
+    "save",
+    "scale_loss",
+    "set_hyperparams",
+    "sgd",
+    "shadow",
+    "sign_sgd",
+    "static_loss_scale",
+    "stochastic",
+    "toward_zero",
+    "variable",
+    "wide_params",
+    "with_shadow",
+]

@@ -13,7 +13,7 @@ import optax
 from jaxtyping import Array
 
 from roundel.arrays import noise
-from roundel.rewrite import quantize_matmuls
+from roundel.rewrite.matmuls import quantize_matmuls
 from roundel.train.arms import Arm
 from roundel.train.checkpoints import Checkpoints
 from roundel.train.experiment import Experiment

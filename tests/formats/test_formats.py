@@ -63,6 +63,8 @@ def test_every_format_is_parsed_from_its_name(format):
         (" INT4-G64 ", rd.Int(4, 64)),
         ("fixed4.-2", rd.FixedPoint(4, -2)),
         ("fp16", rd.Float(5, 10)),
+        ("float16-fn", rd.Float(5, 10, specials="nan")),
+        ("e1m2-finite-mx", rd.MX(rd.Float(1, 2, specials="none"))),
         ("bfp6-t16", rd.BFP(5, [16, 16])),
         ("mxfp8_e5m2", rd.MX(rd.Float(5, 2))),
     ],
@@ -100,6 +102,7 @@ def test_ranges(name, largest):
         (lambda: rd.MX(rd.BFP(7)), "element must be"),
         (lambda: rd.MX("fp4_e2m1", scale_rule="round"), "'floor', 'ceil'"),
         (lambda: rd.parse_format("mxpf4"), "Did you mean 'mxfp4'"),
+        (lambda: rd.parse_format("fp8"), "Did you mean 'fp8_e4m3'"),
         (lambda: rd.parse_format("int4-x"), "Unknown option 'x'"),
         (lambda: rd.parse_format("int4-g32-g64"), "repeats"),
         (lambda: rd.parse_format("fixed8.4-g32"), "does not apply"),
@@ -110,3 +113,9 @@ def test_ranges(name, largest):
 def test_impossible_formats_say_why(build, message):
     with pytest.raises((TypeError, ValueError), match=message):
         build()
+
+
+@pytest.mark.parametrize("name", ["int8-mx", "mxfp4-scaled", "fixed1.0-mx"])
+def test_a_scale_on_what_is_no_element_is_a_bad_name(name):
+    with pytest.raises(ValueError, match="no scale of its own"):
+        rd.parse_format(name)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from roundel.formats.base import Format
-from roundel.formats.elements import NAMED_FLOATS, FixedPoint, Float
+from roundel.formats.elements import NAMED_FLOATS, Element, FixedPoint, Float
 from roundel.formats.scaled import BFP, HBFP, MX, MX_ELEMENTS, NVFP4, SCALE_DTYPES, Int, Scaled
 
 FormatLike: TypeAlias = Format | str
@@ -68,6 +68,11 @@ def parse_format(name: str) -> Format:
     split = next((i for i, option in enumerate(options) if option in _WRAPPERS), None)
     if split is not None:
         element = _with_options(build, options[:split], name)
+        if not isinstance(element, Element) or element.max <= 0:
+            raise ValueError(
+                f"In {name!r}, {options[split]!r} must follow a format that has positive values "
+                "and no scale of its own, such as fp8_e4m3 or fixed8.0."
+            )
         build, options = functools.partial(_WRAPPERS[options[split]], element), options[split + 1 :]
     return _with_options(build, options, name)
 
@@ -83,32 +88,36 @@ def as_format(format: FormatLike) -> Format:
     return format
 
 
-def _builder(head: str, name: str) -> Callable[..., Format]:
+def _builder(head: str, name: str) -> functools.partial[Any]:
     if head in _NAMED:
-        return functools.partial(dataclasses.replace, _NAMED[head])  # type: ignore[type-var]
+        settings = dict(vars(_NAMED[head]))
+        if settings.get("overflow") == "inf":  # The default, which has to follow `specials`.
+            del settings["overflow"]
+        return functools.partial(type(_NAMED[head]), **settings)
     for pattern, builder in _HEADS.items():
         if match := re.fullmatch(pattern, head):
             return builder(*map(int, match.groups()))
-    close = difflib.get_close_matches(head, _EXAMPLES, n=1)
+    close = [known for known in _EXAMPLES if known.startswith(f"{head}_")]
+    close += difflib.get_close_matches(head, _EXAMPLES, n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
     raise ValueError(f"Unknown format {name!r}.{hint} Names look like: {', '.join(_EXAMPLES)}.")
 
 
-def _with_options(build: Callable[..., Format], options: list[str], name: str) -> Format:
-    plain: Any = build()
-    fields = {field.name for field in dataclasses.fields(plain)}
+def _with_options(build: functools.partial[Any], options: list[str], name: str) -> Format:
+    kind: Any = build.func
+    fields = {field.name for field in dataclasses.fields(kind)}
     settings: dict[str, Any] = {}
     for option in options:
         field, value = _read_option(option, name)
         is_square = value is None or (isinstance(value, tuple) and value[0] == value[1])
-        if field == "block" and isinstance(plain, Int):
+        if field == "block" and kind is Int:
             field = "group"
-        elif field == "block" and isinstance(plain, HBFP) and is_square:
+        elif field == "block" and kind is HBFP and is_square:
             field, value = "tile", value[0] if value else 0
         if field not in fields or field in settings:
             raise ValueError(
                 f"In {name!r}, the option {option!r} repeats another or does not apply to "
-                f"{type(plain).__name__}. Remove it."
+                f"{kind.__name__}. Remove it."
             )
         settings[field] = value
     return build(**settings)

@@ -185,3 +185,16 @@ def test_strict_promotion_and_x64_change_nothing(format):
 def test_bad_input(function, x, format, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         function(x, format, **options)
+
+
+def test_the_backward_format_can_be_a_name():
+    by_name = rd.Quantizer("fixed8.4", gradient="fixed8.6")
+    assert by_name == rd.Quantizer("fixed8.4", gradient=rd.FixedPoint(8, 6))
+    with pytest.raises(ValueError, match='"straight", "masked"'):
+        rd.Quantizer("fixed8.4", gradient="mask")
+
+
+def test_a_pytree_is_not_taken_for_an_array():
+    for tree in {"w": jnp.ones(2)}, jax.eval_shape(lambda: rd.encode(jnp.ones(2), "int4")):
+        with pytest.raises(TypeError, match="One array is needed"):
+            rd.quantize(tree, "bfp8")

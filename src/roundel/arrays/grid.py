@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.tree_util import all_leaves
 from jaxtyping import Array
 
 from roundel.arrays import elements, noise
@@ -79,6 +80,11 @@ def values_of(
 
 def checked_array(x: Any) -> Array:
     """`x` as an array that float32 holds exactly."""
+    if not isinstance(x, list | tuple) and not hasattr(x, "__jax_array__") and not all_leaves([x]):
+        raise TypeError(
+            f"One array is needed, not a {type(x).__name__}. Go over a pytree with jax.tree.map, "
+            "and read a QArray with roundel.decode."
+        )
     x = jnp.asarray(x)
     if x.dtype not in (jnp.float32, jnp.bfloat16, jnp.float16):
         raise TypeError(

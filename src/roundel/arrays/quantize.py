@@ -15,7 +15,7 @@ from roundel.formats.base import Format
 from roundel.formats.names import FormatLike, as_format
 from roundel.rounding import Rounding, nearest, needs_noise
 
-GradientRule: TypeAlias = "Literal['straight', 'masked'] | Quantizer | Format"
+GradientRule: TypeAlias = "Literal['straight', 'masked'] | Quantizer | FormatLike"
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -40,13 +40,14 @@ class Quantizer:
     ) -> None:
         needs_noise(rounding)
         axis = hashable_axis(axis)
-        if isinstance(gradient, Format):
-            gradient = Quantizer(gradient, rounding, axis=axis)
         if not isinstance(gradient, Quantizer) and gradient not in ("straight", "masked"):
-            raise ValueError(
-                'gradient must be "straight", "masked", or a Format or Quantizer for the backward '
-                f"pass, not {gradient!r}."
-            )
+            try:
+                gradient = Quantizer(gradient, rounding, axis=axis)
+            except (TypeError, ValueError) as error:
+                raise ValueError(
+                    'gradient must be "straight", "masked", or a format or Quantizer for the '
+                    f"backward pass. {error}"
+                ) from None
         object.__setattr__(self, "format", as_format(format))
         object.__setattr__(self, "rounding", rounding)
         object.__setattr__(self, "gradient", gradient)
@@ -81,7 +82,7 @@ def quantize(
       axis: where blocks lie. Runs go along it, and a tuple of axes is read as one axis. Tiles
         cover it and the axis before it, or the two entries of a pair.
       gradient: "straight" passes the cotangent on; "masked" zeroes it where the rounded value
-        was out of range; a `Quantizer` or a `Format` rounds it (reverse mode only).
+        was out of range; a `Quantizer` or a format rounds it (reverse mode only).
 
     >>> quantize(jnp.array([5.5, 0.6, -1.2]), "mxfp4").tolist()
     [6.0, 0.5, -1.0]

@@ -113,3 +113,11 @@ def test_flax_refuses_codes_of_another_format():
     saved = serialization.to_bytes(rd.encode(X, "bfp8"))
     with pytest.raises(ValueError, match=r"bfp8.*mxfp8_e4m3"):
         serialization.from_bytes(rd.encode(X, "mxfp8"), saved)
+
+
+def test_saving_refuses_what_cannot_be_loaded_and_names_the_users_path(tmp_path):
+    with pytest.raises(TypeError, match="could not read"):
+        rd.save(tmp_path / "weights", {"w": np.ones(2, jnp.float8_e4m3fn)})
+    with pytest.raises(FileNotFoundError) as caught:
+        rd.save(tmp_path / "missing" / "weights", {"w": np.ones(2)})
+    assert caught.value.filename == str(tmp_path / "missing" / "weights")

@@ -30,6 +30,11 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
             parts = {f"{name}:{part}": getattr(leaf, part) for part in PARTS}
             entries[name] = _describe(leaf)
         elif isinstance(leaf, jax.Array | np.ndarray | np.generic):
+            if leaf.dtype.name.startswith("float8"):  # safetensors would write it, but not read it.
+                raise TypeError(
+                    f"{name!r} is {leaf.dtype}, which `load` could not read. Convert it with "
+                    ".astype('float32'), and store that with roundel.encode."
+                )
             parts, entries[name] = {name: leaf}, None
         else:
             raise TypeError(f"{name!r} is a {type(leaf).__name__}. Only arrays can be saved.")
@@ -77,6 +82,8 @@ def write_whole(path: Path, content: bytes) -> None:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         partial.unlink(missing_ok=True)
 

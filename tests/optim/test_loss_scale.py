@@ -69,3 +69,15 @@ def test_a_static_scale_changes_only_if_it_is_a_variable():
     assert rd.scale_loss(1.0, rd.set_hyperparams(state, loss_scale=4)) == 4
     with pytest.raises(ValueError, match="loss_scale is a constant"):
         rd.set_hyperparams(rd.static_loss_scale(rd.sgd(), 8).init(W), loss_scale=4)
+
+
+def test_a_dynamic_scale_may_be_marked_as_the_variable_that_it_is():
+    state = rd.dynamic_loss_scale(optax.sgd(0.1), rd.variable(8.0)).init(W)
+    assert rd.scale_loss(1.0, state) == 8
+
+
+def test_a_skipped_step_never_gives_zeros_for_parameters():
+    inner = rd.on_grid(optax.sgd(0.1), "fixed8.4")
+    for tx in rd.dynamic_loss_scale(inner), rd.accumulate_gradients(inner, 2):
+        with pytest.raises(ValueError, match="outermost"):
+            jax.eval_shape(lambda w, tx=tx: tx.update(w, tx.init(w), w, as_params=True), W)

@@ -45,7 +45,7 @@ def static_loss_scale(
 
 def dynamic_loss_scale(
     optimizer: optax.GradientTransformation,
-    loss_scale: float = 2.0**16,
+    loss_scale: float | Variable = 2.0**16,
     *,
     growth_interval: int = 2000,
     growth_factor: float = 2.0,
@@ -64,6 +64,7 @@ def dynamic_loss_scale(
     (0.0, 512.0)
     """
     check_count("growth_interval", growth_interval)
+    loss_scale = loss_scale.initial if isinstance(loss_scale, Variable) else loss_scale
     if not 0 < backoff_factor < 1 < growth_factor:
         raise ValueError(
             "backoff_factor must be between 0 and 1, and growth_factor above 1, not "

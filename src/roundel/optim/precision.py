@@ -79,6 +79,11 @@ def update_if(
     **extra: Any,
 ) -> tuple[optax.Updates, optax.OptState]:
     """One step of `inner`, or else zero updates and the same state."""
+    if extra.get("as_params"):
+        raise ValueError(
+            "as_params cannot pass through accumulation or a loss scale, whose skipped steps give "
+            "zeros. Apply the updates, or make with_shadow or on_grid the outermost wrapper."
+        )
     return lax.cond(
         condition,
         lambda: in_float32(inner).update(updates, state, params, **extra),

@@ -153,3 +153,11 @@ def test_a_file_as_people_write_it(tmp_path):
 def test_bad_settings_are_named(settings, message):
     with pytest.raises(ValueError, match=message):
         rd.RunConfig.from_dict(SHORT | settings).optimizer()
+
+
+def test_decay_exemptions_may_name_frozen_parameters():
+    params = {"norm": 1.0, "kernel": 1.0}
+    config = rd.RunConfig(**SHORT, weight_decay=1, no_wd_keys=["norm"])
+    tx = config.optimizer(lambda inner: rd.param_groups([("norm", None), ("*", inner)]))
+    path, _ = run(tx, params, jax.tree.map(lambda _: np.zeros(1), params))
+    assert_close([path["norm"][0], path["kernel"][0]], [1, 0.9])

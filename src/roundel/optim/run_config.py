@@ -138,6 +138,7 @@ class RunConfig(Config):
         inner = inner if wrap is None else check_optimizer(wrap(inner))
 
         def init(params: optax.Params) -> RunState:
+            self._check_no_wd_keys(params)  # Here, since `wrap` may hide frozen parameters.
             # A copy, since parameters and a state that share a buffer cannot both be donated.
             ema = None if self.ema_decay is None else jax.tree.map(jnp.copy, widen(params))
             return RunState(version(1), jnp.zeros([], jnp.int32), inner.init(params), ema)
@@ -234,17 +235,23 @@ class RunConfig(Config):
         )
 
     def _decayed(self, params: optax.Params) -> Any:
-        names = [name.replace(".", "/").lower() for name in leaf_names(params)]
-        keys = [key.replace(".", "/").lower() for key in self.no_wd_keys]
-        for key, given in zip(keys, self.no_wd_keys, strict=True):
-            if not any(key in name for name in names):
-                parts = {part for name in names for part in name.split("/")}
-                raise ValueError(
-                    f"no_wd_keys has {given!r}, which no parameter's name contains."
-                    f"{did_you_mean(key, sorted(parts))} The names begin: {', '.join(names[:4])}."
-                )
-        decayed = [not any(key in name for key in keys) for name in names]
+        keys = [_folded(key) for key in self.no_wd_keys]
+        decayed = [not any(key in _folded(name) for key in keys) for name in leaf_names(params)]
         return jax.tree.unflatten(jax.tree.structure(params), decayed)
+
+    def _check_no_wd_keys(self, params: optax.Params) -> None:
+        names = [_folded(name) for name in leaf_names(params)]
+        for key in self.no_wd_keys:
+            if not any(_folded(key) in name for name in names):
+                parts = sorted({part for name in names for part in name.split("/")})
+                raise ValueError(
+                    f"no_wd_keys has {key!r}, which no parameter's name contains."
+                    f"{did_you_mean(_folded(key), parts)} The names begin: {', '.join(names[:4])}."
+                )
+
+
+def _folded(name: str) -> str:
+    return name.replace(".", "/").lower()
 
 
 def _first_samples(batches: Iterable[Any], count: int) -> Iterator[Any]:

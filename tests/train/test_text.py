@@ -17,6 +17,11 @@ def test_files_read_the_same_however_they_were_saved(tmp_path, encoding, newline
     assert read_text(tmp_path / "text") == TEXT
 
 
+def test_a_file_cut_inside_a_letter_is_still_utf8(tmp_path):
+    (tmp_path / "text").write_bytes((TEXT + "”").encode()[:-1])
+    assert read_text(tmp_path / "text") == TEXT
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

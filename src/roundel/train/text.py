@@ -42,7 +42,10 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text:
-        raise ValueError(f"{path} is not plain text. Unpack or export it, and save it as UTF-8.")
+        raise ValueError(
+            f"{path} is not plain text: it has zero bytes, or an unknown encoding. "
+            "Unpack or export it, and save it as UTF-8."
+        )
     lines = unicodedata.normalize("NFC", text.replace("\ufeff", "")).rstrip("\x1a").splitlines()
     text = "\n".join(line.rstrip() for line in lines).strip("\n")
     if not text:
@@ -58,10 +61,12 @@ def _decode(data: bytes) -> str:
     zeros = [data[half::2].count(0) for half in (0, 1)]
     if max(zeros) > len(data) / 4 > 10 * min(zeros):
         return data.decode("utf-16-be" if zeros[0] > zeros[1] else "utf-16-le")
-    try:
-        return data.decode("utf-8")
-    except UnicodeDecodeError:
-        return data.decode("cp1252")
+    # A file cut inside a letter, as by `head -c`, is still UTF-8: its other letters show it.
+    text = data.decode("utf-8", "ignore")
+    valid = len(text.encode())
+    if len(data) - valid <= valid - len(text.encode("ascii", "ignore")):
+        return text
+    return data.decode("cp1252")
 
 
 @dataclasses.dataclass(frozen=True)

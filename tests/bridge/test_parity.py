@@ -84,12 +84,21 @@ def test_a_fault_in_the_gradient_alone_is_found():
     assert [d.ok for d in report.differences] == [True, False]
 
 
-@pytest.mark.parametrize(("factor", "ok"), [(1.001, True), (1.1, False), (0.0, False)])
-def test_a_small_gradient_has_more_room_but_cannot_hide_a_fault(factor, ok):
-    def ours(x, y):
-        return x + 1e-5 * factor * y
+@pytest.mark.parametrize(("scale", "relative"), [("own", 1e-3), ("whole", 1e-8)])
+def test_the_tolerance_applies_to_the_chosen_measure_alone(scale, relative):
+    theirs, ours = (lambda x, y, slope=slope: x + slope * y for slope in (1e-5, 1.001e-5))
+    report = compare(theirs, ours, (torch.ones(1), torch.ones(1)), gradient_scale=scale)
+    assert report.differences[-1].relative == pytest.approx(relative, rel=1e-2)
+    assert bool(report) == (scale == "whole")
+    assert ("as a whole" in str(report)) == (scale == "whole")
+    with pytest.raises(ValueError, match='"own" or "whole"'):
+        compare(theirs, ours, (), gradient_scale="all")
 
-    assert bool(compare(lambda x, y: x + 1e-5 * y, ours, (torch.ones(1), torch.ones(1)))) == ok
+
+def test_a_module_in_a_closure_gets_no_gradients():
+    layer = nn.PReLU()
+    compare(lambda x: layer(x), lambda x: x, torch.ones(1)).check()
+    assert layer.weight.grad is None
 
 
 def test_the_first_step_that_diverges_is_named(net):

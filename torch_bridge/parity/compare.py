@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -40,6 +40,7 @@ def compare(
     params: Any = None,
     gradients: bool = True,
     tolerance: float = 1e-4,
+    gradient_scale: Literal["own", "whole"] = "own",
     device: str | None = None,
     names: Names | None = None,
     layouts: Layouts = None,
@@ -57,8 +58,8 @@ def compare(
       gradients: also compare the gradients, for parameters and float arguments, of a fixed random
         mix of the outputs.
       tolerance: the error allowed, as a share of each tensor's largest magnitude. 0 is equality.
-        A gradient may instead be within that share of the largest gradient, if it is also within
-        the square root of that share of itself.
+      gradient_scale: what a gradient's error is a share of. "own" is that tensor's largest
+        magnitude, unless it is zero but for rounding. "whole" is the largest in any gradient.
       device: "cpu", "cuda" or "tpu". By default, an accelerator if there is one.
       names: for a flax model, as in `weights_to_flax`.
       layouts: likewise.
@@ -71,6 +72,8 @@ def compare(
     gradient argument 0
     """
     check_tolerance(tolerance)
+    if gradient_scale not in ("own", "whole"):
+        raise ValueError(f'gradient_scale is "own" or "whole", not {gradient_scale!r}.')
     devices, call = pick_devices(device), (as_arguments(args), dict(kwargs or {}))
     is_flax = isinstance(jax_function, linen.Module | nnx.Module)
     if not is_flax and (names or layouts or channels_last):
@@ -95,8 +98,8 @@ def compare(
     rows = differences("layer", shared, {name: got.layers[name] for name in shared}, tolerance)
     rows += differences("output", expected.outputs, got.outputs, tolerance)
     if got.gradients:
-        rows += _gradient_differences(expected.gradients, got.gradients, tolerance)
-    return ParityReport(tuple(rows), tolerance, str(devices))
+        rows += _gradient_differences(expected.gradients, got.gradients, tolerance, gradient_scale)
+    return ParityReport(tuple(rows), tolerance, str(devices), gradient_scale)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,7 +142,8 @@ def _run_torch(
         cotangents = {k: torch.randn(y.shape, generator=generator).to(y) for k, y in mixed.items()}
         total = sum((mixed[name] * cotangent).sum() for name, cotangent in cotangents.items())
         if isinstance(total, torch.Tensor) and total.requires_grad:
-            total.backward()
+            # A function may close over the caller's own parameters, whose `grad` must stay.
+            total.backward(inputs=list(sources.values()))
     found = {k: torch.zeros_like(x) if x.grad is None else x.grad for k, x in sources.items()}
     return _Results(outputs, layers, found), cotangents
 
@@ -167,20 +171,22 @@ def _run_jax(other: Counterpart, call: Any, cotangents: Any, devices: Devices) -
 
 
 def _gradient_differences(
-    expected: Mapping[str, Any], got: Mapping[str, Any], tolerance: float
+    expected: Mapping[str, Any], got: Mapping[str, Any], tolerance: float, scale: str
 ) -> list[Difference]:
-    """Small gradients are sums of large terms that cancel, so the largest one sets their noise."""
+    """The scale and the sizes choose each row's measure; the tolerance has no part in that."""
     sizes = {name: largest_magnitude(gradient) for name, gradient in expected.items()}
     largest = max(sizes.values(), default=0.0)
-    rows = differences("gradient", expected, got, tolerance)
-    for index, row in enumerate(rows):
-        if row.ok or row.absolute > tolerance * largest:
-            continue
+
+    def measured(row: Difference) -> Difference:
+        if not largest or not 0 < row.absolute < math.inf:
+            return row
+        share = row.absolute / largest
+        of_whole = dataclasses.replace(row, relative=share, ok=share <= tolerance)
+        if scale == "whole":
+            return dataclasses.replace(of_whole, note=f"{row.relative:.1e} of its own largest")
         if max(row.absolute, sizes[row.name]) <= _NOISE * largest:
-            note = "zero but for rounding; relative to the largest gradient"
-            row = dataclasses.replace(row, relative=row.absolute / largest, ok=True, note=note)
-        elif row.relative <= math.sqrt(tolerance):
-            note = f"{row.absolute / largest:.1e} of the largest gradient"
-            row = dataclasses.replace(row, ok=True, note=note)
-        rows[index] = row
-    return rows
+            note = "zero but for rounding; relative to the whole gradient"
+            return dataclasses.replace(of_whole, note=note)
+        return row if row.ok else dataclasses.replace(row, note=f"{share:.1e} of the whole")
+
+    return list(map(measured, differences("gradient", expected, got, tolerance)))

@@ -19,9 +19,10 @@ class Difference:
       stage: "layer", "output", "gradient", or "step 3".
       name: the layer, the output or the parameter.
       absolute: the largest |JAX - torch|.
-      relative: that, over the largest magnitude in torch's tensor.
+      relative: that, over the largest magnitude in torch's tensor. For a gradient,
+        `gradient_scale` may choose the largest in any of them.
       ulps: the largest distance in units in the last place of torch's dtype.
-      ok: whether the error is within the tolerance. Integers have to be equal.
+      ok: whether `relative` is within the tolerance. Integers have to be equal.
       note: anything else that there is to say.
     """
 
@@ -44,6 +45,7 @@ class ParityReport:
     differences: tuple[Difference, ...]
     tolerance: float
     device: str
+    gradient_scale: str = "own"
 
     def __post_init__(self) -> None:
         if not self.differences:
@@ -78,6 +80,7 @@ class ParityReport:
             "ok": first is None,
             "first_divergence": first and str(first),
             "tolerance": self.tolerance,
+            "gradient_scale": self.gradient_scale,
             "device": self.device,
             "differences": rows,
         }
@@ -90,7 +93,9 @@ class ParityReport:
             remarks = " ".join(filter(None, ["" if d.ok else "DIFFERS", d.note]))
             lines.append(f"{d!s:{width}}  {errors}  {remarks}".rstrip())
         verdict = "All agree" if self else f"First divergence: {self.first_divergence}"
-        return "\n".join([*lines, f"{verdict} (tolerance {self.tolerance:g}, {self.device})."])
+        whole = ", gradients measured as a whole" * (self.gradient_scale == "whole")
+        settings = f"tolerance {self.tolerance:g}{whole}, {self.device}"
+        return "\n".join([*lines, f"{verdict} ({settings})."])
 
 
 def check_tolerance(tolerance: float) -> None:

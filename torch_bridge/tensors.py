@@ -1,5 +1,6 @@
 """Tensors to arrays and back, bit for bit."""
 
+from collections import UserDict
 from collections.abc import Callable
 from typing import Any
 
@@ -35,12 +36,16 @@ def to_torch(tree: Any, device: torch.device | str | None = None) -> Any:
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """`jax.tree.map`, but dicts keep their order, which torch code may rely on."""
 
+    def is_dict(x: Any) -> bool:
+        # A tokenizer's output is a UserDict, which JAX would take for one leaf.
+        return type(x) is dict or isinstance(x, UserDict)
+
     def visit(x: Any) -> Any:
-        if type(x) is dict:
+        if is_dict(x):
             return {key: map_leaves(function, value) for key, value in x.items()}
         return function(x)
 
-    return jax.tree.map(visit, tree, is_leaf=lambda x: type(x) is dict)
+    return jax.tree.map(visit, tree, is_leaf=is_dict)
 
 
 def is_array(x: Any) -> bool:

@@ -152,6 +152,7 @@ PRODUCTS = {
     "transposed1d": (ROW, nn.ConvTranspose1d(4, 6, 3, 3, 1, 2, groups=2, dilation=2)),
     "transposed2d": (IMAGE, nn.ConvTranspose2d(4, 3, (2, 3), 2, (0, 3), (1, 0))),
     "transposed3d": (VOLUME, nn.ConvTranspose3d(2, 2, 2, 2)),
+    "weight_norm_back": (ROW, nn.utils.parametrizations.weight_norm(nn.Conv1d(4, 2, 3), dim=-2)),
     "weight_norm": (ROW, nn.utils.parametrizations.weight_norm(nn.Conv1d(4, 2, 3), dim=2)),
     "causal": (IMAGE, attention(is_causal=True, scale=0.3)),
     "long_causal": ((1, 1, 300, 2), attention(is_causal=True)),

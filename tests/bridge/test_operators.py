@@ -74,3 +74,14 @@ def family_sides(family):
 def test_operator_matches_torch(family, name):
     for expected, got in zip(*family_sides(family)[name], strict=True):
         np.testing.assert_allclose(got, expected, rtol=2e-5, atol=2e-5, strict=True)
+
+
+def test_powers_of_two_are_exact():
+    class Both(torch.nn.Module):
+        def forward(self, exponents, powers):
+            return exponents.exp2(), powers.log2()
+
+    exponents = np.arange(-126, 128, dtype=np.float32)
+    powers = np.ldexp(np.float32(1), exponents.astype(int))
+    apply, params = module_to_jax(Both(), (exponents, powers))
+    np.testing.assert_array_equal(jax.jit(apply)(params, exponents, powers), (powers, exponents))

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from collections import UserDict
 
 import jax
 import jax.numpy as jnp
@@ -92,3 +93,7 @@ def test_without_torch_the_import_says_what_to_install():
     code = "import sys; sys.modules['torch'] = None; import torch_bridge"
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
     assert 'pip install ".[torch]"' in run.stderr.splitlines()[-1]
+
+
+def test_a_tokenizers_kind_of_dict_is_converted():
+    assert isinstance(to_jax(UserDict(input_ids=torch.arange(2)))["input_ids"], jax.Array)

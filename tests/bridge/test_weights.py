@@ -247,3 +247,9 @@ def test_bad_files_are_explained(tmp_path):
     (tmp_path / shard_of["b"]).unlink()
     with pytest.raises(FileNotFoundError, match="m-00002-of-00002"):
         read_state_dict(tmp_path)
+
+
+def test_entries_that_are_left_out_are_not_made_up():
+    like = nn.ModuleDict({name: nn.Embedding(4, 4, device="meta") for name in "ab"})
+    with pytest.raises(ValueError, match=r"does not hold b\.weight"):
+        weights_to_torch({"a": {"embedding": MATRIX}}, like, names={"b": None})

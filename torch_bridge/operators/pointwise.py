@@ -14,8 +14,8 @@ table = Table()
 
 _SAME_IN_NUMPY = """
     acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_not bitwise_or bitwise_xor ceil
-    copysign cos cosh exp exp2 expm1 floor floor_divide fmod hypot isfinite isinf isnan log log10
-    log1p log2 logaddexp logical_and logical_not logical_or logical_xor maximum minimum reciprocal
+    copysign cos cosh exp expm1 floor floor_divide fmod hypot isfinite isinf isnan log log10
+    log1p logaddexp logical_and logical_not logical_or logical_xor maximum minimum reciprocal
     remainder sign sin sinh sqrt square tan tanh trunc
 """
 table.add(**{name: in_float32(getattr(jnp, name)) for name in _SAME_IN_NUMPY.split()})
@@ -29,6 +29,7 @@ table.add(
     erf=in_float32(special.erf),
     erfc=in_float32(special.erfc),
     erfinv=in_float32(special.erfinv),
+    exp2=in_float32(lambda x: jnp.power(2.0, x)),  # jnp.exp2 is inexact at whole numbers.
     lgamma=in_float32(special.gammaln),
     log_sigmoid=in_float32(jax.nn.log_sigmoid),
     masked_fill=lambda x, mask, value: jnp.where(mask, value, x),
@@ -79,6 +80,14 @@ def _divide(x: Any, y: Any, rounding_mode: str | None = None) -> Array:
 def _power(x: Any, y: Any) -> Array:
     # A whole exponent becomes exact multiplications.
     return jnp.power(x, int(y) if isinstance(y, float) and y in (2, 3) else y)
+
+
+@table.rule("log2")
+@in_float32
+def _log2(x: Array) -> Array:
+    # jnp.log2 is inexact at powers of two, and a floor then turns that into a factor of two.
+    y, (mantissa, exponent) = jnp.log2(x), jnp.frexp(x * 1.0)
+    return y + lax.stop_gradient(jnp.where(mantissa == 0.5, exponent - 1 - y, 0))
 
 
 @table.rule("abs")

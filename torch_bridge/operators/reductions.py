@@ -91,7 +91,8 @@ def _distances(x: Array, y: Array, order: float = 2, mode: Any = None) -> Array:
 @table.rule("_weight_norm")
 @in_float32
 def _weight_norm(direction: Array, size: Array, dim: int = 0) -> Array:
-    others = [axis for axis in range(direction.ndim) if axis != dim]
+    kept = None if dim == -1 else dim % direction.ndim  # To torch, -1 means one norm for all.
+    others = [axis for axis in range(direction.ndim) if axis != kept]
     return direction * (size / _norm(direction, 2, others, keepdim=True))
 
 

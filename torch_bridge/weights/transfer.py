@@ -58,6 +58,7 @@ def weights_to_torch(
     """
     torch_side, flax_side = TorchSide(like, module), FlaxSide(model)
     links = Linker(torch_side, flax_side, names, layouts).links
+    _check_kept(links, torch_side)
     arrays = {
         name: np.zeros(x.shape, numpy_dtype(x.dtype)) if x.is_meta else to_numpy(x).copy()
         for name, x in torch_side.tensors.items()
@@ -89,6 +90,21 @@ def _read(
         is_second_term = link.summed and link.place in values
         values[link.place] = values[link.place] + value if is_second_term else value
     return values
+
+
+def _check_kept(links: list[Link], torch_side: TorchSide) -> None:
+    filled = {torch_side.first_name[link.name] for link in links}
+    blank = [
+        name
+        for name, x in torch_side.tensors.items()
+        if x.is_meta and torch_side.first_name[name] not in filled
+        if not name.endswith("num_batches_tracked")
+    ]
+    if blank:
+        raise ValueError(
+            f"Flax does not hold {', '.join(blank)}, and on the meta device `like` has no values "
+            "to keep. Pass the original weights as `like`, and the meta module as module=."
+        )
 
 
 def _check_ties(arrays: Mapping[str, np.ndarray], first_name: Mapping[str, str]) -> None:

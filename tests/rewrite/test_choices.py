@@ -194,6 +194,7 @@ def grouped(p, x):
         (attends, {"a": "fp8", "b": "fp8"}, "No rule covers 'activations'"),
         (joined, {"a": "fp8", "b": "int8"}, "joins {a,b} into one operand"),
         (lambda p, x: x @ PARAMS["a"], "weights-only", "not through a closure"),
+        (lambda p, x: x @ PARAMS["a"], {"activations": None, "*": "fp8"}, "every product in float"),
         (layer, None, "nothing would be quantized"),
         (layer, "hbpf8", "did you mean 'hbfp8'"),
         (

@@ -68,7 +68,7 @@ def mapped(dot, p, x):
 
 def sharded(dot, p, x, check_vma=True):
     def shard(w, x):
-        return dot(x, lax.pcast(w, "data", to="varying"))
+        return jax.nn.relu(dot(x, lax.pcast(w, "data", to="varying")))
 
     specs = {"in_specs": (P(), P("data")), "out_specs": P("data")}
     return jax.shard_map(shard, mesh=MESH, check_vma=check_vma, **specs)(p["a"], x)
@@ -154,12 +154,26 @@ def test_a_custom_rule_with_closures_integers_and_unused_results():
     assert_close(grads["a"], snap(X, "x_dw").T @ snap(normal(99, 6, 4), "c_dw"))
 
 
-def test_a_product_that_only_the_backward_rule_holds():
-    project = jax.custom_vjp(lambda x, w: x)
-    project.defvjp(lambda x, w: (x, w), lambda w, c: (c @ w, None))
-    quantized = rd.quantize_matmuls(jax.jit(lambda p, x: project(x, p["a"])), RECIPE)
-    _, (_, dx) = value_and_grads(quantized, PARAMS, X)
+only_in_vjp = jax.custom_vjp(lambda x, w: x)
+only_in_vjp.defvjp(lambda x, w: (x, w), lambda w, c: (c @ w, None))
+only_in_jvp = jax.custom_jvp(lambda x, w: x)
+only_in_jvp.defjvp(lambda p, t: (only_in_jvp(*p), t[0] @ p[1].T))
+
+
+@pytest.mark.parametrize("project", [only_in_vjp, only_in_jvp])
+def test_a_product_that_only_a_rule_holds_is_quantized_and_listed(project):
+    model = jax.jit(lambda p, x: project(x, p["a"]))
+    _, (_, dx) = value_and_grads(rd.quantize_matmuls(model, {"a": RECIPE}), PARAMS, X)
     assert_close(dx, matmul(normal(99, 6, 4), PARAMS["a"]))
+    (row,) = rd.report_matmuls(model, RECIPE)(PARAMS, jax.ShapeDtypeStruct(X.shape, X.dtype)).rows
+    assert (row.path, row.quantized) == ("a", True)
+
+
+def test_a_rule_that_raises_does_not_stop_the_forward_pass():
+    forward_only = jax.custom_jvp(lambda x: x)
+    forward_only.defjvp(lambda p, t: 1 / 0)
+    quantized = rd.quantize_matmuls(lambda p, x: forward_only(x) @ p["a"], RECIPE)
+    assert_close(jax.jit(quantized)(PARAMS, X), matmul(X, PARAMS["a"]))
 
 
 @pytest.mark.parametrize("model", [plain, scanned, rematerialised, jitted])

@@ -173,3 +173,8 @@ def test_attention_without_scopes_is_named_after_its_module():
     rows = rd.report_matmuls(nnx.eval_shape(build), "weights-only")(X).rows
     floats = [row.path for row in rows if not row.quantized]
     assert floats == ["layers/0/activations"] * 2 + ["layers/1/activations"] * 2
+
+
+def test_a_linen_module_is_not_the_function():
+    with pytest.raises(TypeError, match=r"Pass model\.apply"):
+        rd.quantize_matmuls(nn.Dense(2), "fp8")

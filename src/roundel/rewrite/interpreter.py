@@ -62,21 +62,15 @@ class Interpreter:
         if isinstance(step, Site) and (product := self.choose(step)):
             lhs, rhs = map(jnp.asarray, args)
             return [product(lhs, rhs, self._site_key(step, lhs))]
-        if isinstance(step, Container) and self._must_enter(eqn, step):
+        if isinstance(step, Container) and self._must_enter(step):
             return self._container(eqn, step, args)
         return bind(eqn, *args)
 
-    def _must_enter(self, eqn: core.JaxprEqn, container: Container) -> bool:
-        if container.sites:
-            if any(map(self.choose, container.sites)):
-                return True
-        elif eqn.primitive.name == "custom_vjp_call":  # Its backward rule may hold a product.
+    def _must_enter(self, container: Container) -> bool:
+        if any(map(self.choose, container.sites)):
             return True
-        return any(
-            isinstance(step, Container) and self._must_enter(plan.jaxpr.eqns[index], step)
-            for plan in container.plans
-            for index, step in plan.steps.items()
-        )
+        inner = (each for plan in container.plans for each in plan.containers())
+        return any(each.rule_sites != [] for each in (container, *inner))
 
     def _site_key(self, site: Site, operand: Array) -> Array | None:
         if self.key is None:

@@ -1,11 +1,14 @@
 """Finding the products of a jaxpr, through every level of calls, loops and branches."""
 
 import dataclasses
+import functools
 import math
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jax.extend import core
 from jax.extend.core.primitives import conv_general_dilated_p
 
@@ -45,6 +48,7 @@ class Context:
 class Container:
     """An equation that holds jaxprs, with a plan for each."""
 
+    eqn: core.JaxprEqn
     plans: list["Plan"]
     origins: list[Origin]
     context: Context
@@ -53,6 +57,21 @@ class Container:
     @property
     def sites(self) -> list[Site]:
         return [site for plan in self.plans for site in plan.sites]
+
+    @functools.cached_property
+    def rule_sites(self) -> list[Site] | None:
+        """The products in the derivative of a custom function that holds none itself.
+
+        None if the derivative cannot be traced here, and so may hold anything.
+        """
+        if self.eqn.primitive.name not in CUSTOM_CALLS or self.sites:
+            return []
+        try:
+            jaxpr = _derivative(self.eqn)
+        except Exception:  # noqa: BLE001
+            # A rule may raise anything, and will again if a gradient is asked for.
+            return None
+        return Planner(spare=2**30).plan(jaxpr, self.origins, self.context).sites
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +83,19 @@ class Plan:
     steps: dict[int, Site | Container]
     sites: list[Site]
     results: list[Origin]
+
+    @property
+    def all_sites(self) -> list[Site]:
+        """`sites`, then the products that only custom rules hold."""
+        return self.sites + [site for each in self.containers() for site in each.rule_sites or ()]
+
+    def containers(self) -> Iterator[Container]:
+        """At every depth."""
+        for step in self.steps.values():
+            if isinstance(step, Container):
+                yield step
+                for plan in step.plans:
+                    yield from plan.containers()
 
 
 def plan_of(traced: Traced) -> Plan:
@@ -107,7 +139,7 @@ class Planner:
             if name in (*_CALLS, "scan", "while", "cond") and not is_quantized_already(eqn):
                 number = self._next_number()
                 plans, results = self._container(eqn, inputs, here)
-                steps[index] = Container(plans, inputs, here, number)
+                steps[index] = Container(eqn, plans, inputs, here, number)
             elif _holds_product(eqn):
                 steps[index] = site = self._site(eqn, inputs, here)
                 results = [_product_origin(site, inputs)] * len(eqn.outvars)
@@ -194,6 +226,28 @@ class Planner:
                 return plan, carry
             carry = settled
             del self.sites[start:]
+
+
+def _derivative(eqn: core.JaxprEqn) -> core.ClosedJaxpr:
+    """The equation and its backward pass, for every float argument but those it closes over."""
+
+    def there_and_back(*args: Any) -> Any:
+        moved = {i: x for i, x in enumerate(args) if i >= eqn.params["num_consts"] and _inexact(x)}
+
+        def of_moved(moved: dict[int, Any]) -> list[Any]:
+            merged = (moved.get(i, x) for i, x in enumerate(args))
+            settings = eqn.primitive.get_bind_params(eqn.params)
+            return list(filter(_inexact, eqn.primitive.bind(*merged, **settings)))
+
+        results, pull = jax.vjp(of_moved, moved)
+        return pull(results)
+
+    with eqn.ctx.manager:
+        return jax.make_jaxpr(there_and_back)(*(var.aval for var in eqn.invars))
+
+
+def _inexact(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.inexact)
 
 
 def _holds_product(eqn: core.JaxprEqn) -> bool:

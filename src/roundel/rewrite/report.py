@@ -113,7 +113,7 @@ def report_matmuls(
     def report(params: Any, args: Any, kwargs: Any, rounding_key: Any) -> Report:
         traced = trace(fn, params, args, kwargs)
         plan = plan_of(traced)
-        choices.check(rules, plan.sites)
+        choices.check(rules, plan)
         if any(isinstance(x, jax.core.Tracer) for x in [*traced.values, *plan.consts]):
             raise TypeError("A report holds numbers, so make it outside jit, grad and vmap.")
         if not any(isinstance(x, jax.ShapeDtypeStruct) for x in traced.values):
@@ -123,7 +123,7 @@ def report_matmuls(
             raise ValueError("Recipes are compared on data. Pass arrays, not only their shapes.")
         else:
             tally = Tally()
-        total = max(1, sum(site.flops for site in plan.sites))
+        total = max(1, sum(site.flops for site in plan.all_sites))
 
         def row(site: Site) -> Row:
             decision = choices.decide(rules, site)
@@ -140,7 +140,7 @@ def report_matmuls(
                 compared={n: tally.statistics(site.number, i) for i, n in enumerate(others, 1)},
             )
 
-        return Report(tuple(map(row, plan.sites)))
+        return Report(tuple(map(row, plan.all_sites)))
 
     return with_rounding_key(fn, report)
 

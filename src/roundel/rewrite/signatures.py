@@ -6,6 +6,8 @@ from collections.abc import Callable
 from inspect import Parameter
 from typing import Any
 
+from flax import linen
+
 _KEY = "rounding_key"
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -48,6 +50,10 @@ def _parameters(fn: Any) -> list[Parameter]:
     if not callable(fn):
         raise TypeError(
             f"The first argument is the function, called as fn(params, *args), not {fn!r}."
+        )
+    if isinstance(fn, linen.Module) and fn.scope is None:
+        raise TypeError(
+            "A linen module holds no weights. Pass model.apply, or a loss that calls it."
         )
     try:
         return list(inspect.signature(fn).parameters.values())

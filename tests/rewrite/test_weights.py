@@ -9,9 +9,17 @@ from hypothesis import strategies as st
 from jax import lax
 
 import roundel as rd
-from roundel.rewrite.matmuls import find_weights, replace_matmuls
+from roundel.rewrite.matmuls import replace_matmuls
+from roundel.rewrite.plan import plan_of
+from roundel.rewrite.tracing import trace
 
 W, X = np.ones((2, 4, 6), np.float32), np.ones((5, 4), np.float32)
+
+
+def summed_axes(fn, params, x):
+    """For each use of a leaf as a weight, its name and the leaf's own axes that are summed."""
+    sites = plan_of(trace(fn, params, (x,), {})).sites
+    return [(v.name, v.leaf_axes(s.contracted(s.weight_side))) for s in sites for v in s.weight]
 
 
 def scan(step, first, xs):
@@ -28,7 +36,6 @@ USES = {
     "part of the free axis": (lambda w, x: x @ jnp.split(w[0], 2, -1)[0], (1,)),
     "part of the summed axis": (lambda w, x: x @ w[0].T[:4], None),
     "half an axis": (lambda w, x: x[:, :2] @ w[0].reshape(2, 12), None),
-    "two ways": (lambda w, x: x @ w[0] @ w[1].T, None),
     "scanned": (lambda w, x: scan(lambda y, w: y + x @ w, jnp.zeros((5, 6)), w), (1,)),
     "experts": (lambda w, x: jnp.einsum("bi,bio->bo", x, w[(x[:, 0] > 0).astype(int)]), (1,)),
     "masked": (lambda w, x: x @ jnp.where(x[0, :, None] > 0, w[0], 0), (1,)),
@@ -46,7 +53,7 @@ USES = {
 
 @pytest.mark.parametrize(("use", "axes"), USES.values(), ids=USES)
 def test_contracted_axes_are_given_in_the_layout_of_the_leaf(use, axes):
-    assert find_weights(lambda p, x: use(p["w"], x), {"w": W, "unused": W}, X) == {"w": axes}
+    assert summed_axes(lambda p, x: use(p["w"], x), {"w": W, "unused": W}, X) == [("w", axes)]
 
 
 @hypothesis.given(st.permutations(range(4)), st.permutations(range(4)), st.integers(1, 3))
@@ -59,7 +66,7 @@ def test_the_axes_found_give_the_same_product_on_the_leaf_itself(first, second, 
         return w.reshape(np.prod(w.shape[:count]), -1)
 
     x = np.arange(len(matrix(leaf)))
-    (axes,) = find_weights(lambda w, x: x @ matrix(w), leaf, x).values()
+    ((_, axes),) = summed_axes(lambda w, x: x @ matrix(w), leaf, x)
     direct = np.tensordot(x.reshape([leaf.shape[a] for a in axes]), leaf, (range(count), axes))
     assert sorted(direct.ravel()) == sorted(x @ matrix(leaf))
 

@@ -82,28 +82,6 @@ def replace_matmuls(fn: Callable[..., Any], choose: Choice) -> Callable[..., Any
     return with_rounding_key(fn, replaced)
 
 
-def find_weights(
-    fn: Callable[..., Any], params: Any, /, *args: Any, **kwargs: Any
-) -> dict[str, tuple[int, ...] | None]:
-    """The path of each leaf of `params` that is a product's weight, with its contracted axes.
-
-    The axes are the leaf's own, in the order of `site.contracted(site.weight_side)`, less those
-    of length one. They are None if they are not whole axes of the leaf, or if two sites disagree.
-
-    >>> import jax.numpy as jnp
-    >>> params = {"w": jnp.ones((3, 2)), "b": jnp.ones(3)}
-    >>> find_weights(lambda p, x: x @ p["w"].T + p["b"], params, jnp.ones((5, 2)))
-    {'w': (1,)}
-    """
-    found: dict[str, tuple[int, ...] | None] = {}
-    for site in plan_of(trace(fn, params, args, kwargs)).sites:
-        if is_plain_product(site.eqn) and site.stage == FORWARD:
-            for view in site.weight:
-                axes = view.leaf_axes(site.contracted(site.weight_side))
-                found[view.name] = axes if found.get(view.name, axes) == axes else None
-    return found
-
-
 def _under(recipe: Recipe, site: Site, lhs: Array, rhs: Array, key: Any) -> Array:
     if site.stage == FORWARD:
         return site.quantized(lhs, rhs, recipe, key)

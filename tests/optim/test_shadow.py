@@ -290,3 +290,9 @@ def test_a_loop_without_narrow_params_is_warned_once():
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_many_leaves_without_jit_each_get_their_own_noise():
+    halves, tx = [jnp.full(64, 0.5)] * 30, rd.quantize_gradients("fixed8.0")
+    rounded, _ = tx.update(halves, tx.init(halves))
+    assert len(np.unique(rounded, axis=0)) == 30

@@ -38,7 +38,8 @@ def fold(key: Any, number: int | Array) -> Array:
     step = np.uint32(number) if isinstance(number, int) else number.astype(jnp.uint32)
     low = _mix(words[1] + _mix(words[0] ^ _GOLDEN))
     high = _mix((words[0] + step) ^ low)
-    return jnp.stack([high, _mix(low + high)])
+    # With jnp.stack, a few nested folds under vmap take XLA minutes to compile for a CPU.
+    return jnp.where(np.array([True, False]), high, _mix(low + high))
 
 
 def uniform(key: Any, shape: tuple[int, ...]) -> Array:

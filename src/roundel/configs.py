@@ -1,6 +1,5 @@
 """Frozen dataclasses whose fields are checked by type, and read from TOML, YAML or JSON."""
 
-import codecs
 import dataclasses
 import difflib
 import json
@@ -15,6 +14,8 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 import yaml
+
+from roundel.decoding import decode_text
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -133,7 +134,7 @@ def _read(path: Path) -> Mapping[str, Any]:
     parse = _PARSERS.get(path.suffix.lower())
     if parse is None:
         raise ValueError(f"The file's name must end in one of {', '.join(_PARSERS)}.")
-    lines = _decode(path.read_bytes()).replace("\N{NO-BREAK SPACE}", " ").splitlines()
+    lines = decode_text(path.read_bytes()).replace("\N{NO-BREAK SPACE}", " ").splitlines()
     try:
         settings = parse("\n".join(line.rstrip() for line in lines))
     except (json.JSONDecodeError, tomllib.TOMLDecodeError, yaml.YAMLError) as error:
@@ -142,15 +143,6 @@ def _read(path: Path) -> Mapping[str, Any]:
     if not isinstance(settings, Mapping):
         raise ValueError("The file must hold keys with their values.")
     return settings
-
-
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252")
 
 
 def _convert(value: Any, kind: Any, name: str) -> Any:

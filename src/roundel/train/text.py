@@ -1,6 +1,5 @@
 """Text as bytes, split and cut in windows."""
 
-import codecs
 import dataclasses
 import hashlib
 import unicodedata
@@ -8,16 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
+from roundel.decoding import decode_text
+
 VALIDATION_SHARE = 10
 """One stretch of text in this many is held out."""
 _STRETCH = 4096
 _MOST_VALIDATION_WINDOWS = 512
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def builtin_text() -> str:
@@ -38,7 +33,7 @@ def read_text(path: Path) -> str:
             f"Cannot read {path}: {error.strerror}. Give a text file, or none for built-in text."
         ) from None
     try:
-        text = _decode(data)
+        text = decode_text(data)
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text:
@@ -51,22 +46,6 @@ def read_text(path: Path) -> str:
     if not text:
         raise ValueError(f"{path} is empty. Give a file with text, or none for the built-in text.")
     return text
-
-
-def _decode(data: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if data.startswith(mark):
-            return data.decode(encoding)
-    # With no mark, UTF-16 shows by the zero half of each Latin letter.
-    zeros = [data[half::2].count(0) for half in (0, 1)]
-    if max(zeros) > len(data) / 4 > 10 * min(zeros):
-        return data.decode("utf-16-be" if zeros[0] > zeros[1] else "utf-16-le")
-    # A file cut inside a letter, as by `head -c`, is still UTF-8: its other letters show it.
-    text = data.decode("utf-8", "ignore")
-    valid = len(text.encode())
-    if len(data) - valid <= valid - len(text.encode("ascii", "ignore")):
-        return text
-    return data.decode("cp1252")
 
 
 @dataclasses.dataclass(frozen=True)

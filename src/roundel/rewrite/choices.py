@@ -1,13 +1,14 @@
 """Which recipe each site follows, and why one follows none."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from roundel.arrays.quantize import Quantizer
 from roundel.ops.conv import Convolution
 from roundel.ops.names import as_recipe
 from roundel.ops.recipe import Pass, Recipe
-from roundel.rewrite.plan import Plan, is_quantized_already
+from roundel.rewrite.plan import is_quantized_already
 from roundel.rewrite.sites import Site
 from roundel.rules import Rules, RulesLike, as_rules
 
@@ -26,10 +27,12 @@ def recipe_rules(recipe_or_rules: RecipeOrRules) -> Rules[Recipe | None]:
     return as_rules(recipe_or_rules).map(lambda value: None if value is None else as_recipe(value))
 
 
-def check(rules: Rules[Recipe | None], plan: Plan) -> None:
+def check(
+    rules: Rules[Recipe | None], sites: Sequence[Site], rule_sites: Sequence[Site] = ()
+) -> None:
     """Refuse rules that miss a site or match none, and recipes that would change nothing."""
-    rules.resolve(list(dict.fromkeys(name for site in plan.all_sites for name in site.names)))
-    sites = plan.sites
+    names = (name for site in (*sites, *rule_sites) for name in site.names)
+    rules.resolve(list(dict.fromkeys(names)))
     if any([decide(rules, site).quantized for site in sites]):
         return
     asked = [recipe for _, recipe in rules.pairs if recipe is not None]

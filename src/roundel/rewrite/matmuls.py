@@ -50,7 +50,7 @@ def quantize_matmuls(
                 "quantized. Give a recipe, such as 'mxfp8', or encode the weights first."
             )
         plan = plan_of(traced)
-        choices.check(rules, plan)
+        choices.check(rules, plan.sites, plan.rule_sites)
 
         def choose(site: Site) -> Product | None:
             recipe = choices.decide(rules, site).recipe

@@ -85,9 +85,13 @@ class Plan:
     results: list[Origin]
 
     @property
+    def rule_sites(self) -> list[Site]:
+        """The products that only custom rules hold."""
+        return [site for each in self.containers() for site in each.rule_sites or ()]
+
+    @property
     def all_sites(self) -> list[Site]:
-        """`sites`, then the products that only custom rules hold."""
-        return self.sites + [site for each in self.containers() for site in each.rule_sites or ()]
+        return self.sites + self.rule_sites
 
     def containers(self) -> Iterator[Container]:
         """At every depth."""

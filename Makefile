@@ -28,13 +28,13 @@ $(VENV)/pyvenv.cfg $(PEERS)/pyvenv.cfg:
 	$(PYTHON) -m venv $(@D)
 
 $(VENV)/.has-roundel: pyproject.toml | $(VENV)/pyvenv.cfg
-	$(VENV)/bin/pip install -q -e .
+	$(VENV)/bin/pip install -q --no-compile -e .
 	touch $@
 
 $(VENV)/.has-dev: pyproject.toml | $(VENV)/pyvenv.cfg
-	$(VENV)/bin/pip install -q -e ".[dev]"
+	$(VENV)/bin/pip install -q --no-compile -e ".[dev]"
 	touch $@ $(VENV)/.has-roundel
 
 $(PEERS)/.has-peers: pyproject.toml benchmarks/peers.txt | $(PEERS)/pyvenv.cfg
-	$(PEERS)/bin/pip install -q -e . -r benchmarks/peers.txt
+	$(PEERS)/bin/pip install -q --no-compile -e . -r benchmarks/peers.txt
 	touch $@

@@ -114,7 +114,8 @@ def check_optimizer(optimizer: Any) -> optax.GradientTransformationExtraArgs:
         optimizer = optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(
-            f"An optax transformation is needed, such as roundel.adam(1e-3), not {optimizer!r}."
+            "An optax transformation is needed: this wraps an optimizer, such as "
+            f"roundel.adam(1e-3), not {optimizer!r}."
         )
     return optax.with_extra_args_support(optimizer)
 

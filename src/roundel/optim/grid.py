@@ -8,6 +8,7 @@ import optax
 
 from roundel.arrays.qarray import decode
 from roundel.optim import leafwise
+from roundel.optim.gradients import check_optimizer
 from roundel.optim.leafwise import FormatOrRules, NoiseState, QuantizerRules, widen
 from roundel.rounding import Rounding, stochastic
 
@@ -93,9 +94,7 @@ def _owning_the_step(
     rounding: Rounding,
     seed: int,
 ) -> optax.GradientTransformationExtraArgs:
-    if not hasattr(optimizer, "update"):
-        raise TypeError(f"{who} wraps an optimizer, such as roundel.adam(1e-3), not {optimizer!r}.")
-    inner = optax.with_extra_args_support(optimizer)
+    inner = check_optimizer(optimizer)
     narrow_rules = leafwise.quantizer_rules(narrow, rounding)
     leafwise.check_seed(seed)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 
 from roundel.llm.calibration import adds_start_token
 from torch_bridge.pretrained.source import Source
@@ -56,10 +57,12 @@ def _sample(source: Source, draws: torch.Tensor, advance: Callable[[int], None])
     tokens = (draws * vocabulary).long()
     if known := [mark for mark in marks if isinstance(mark, int) and 0 <= mark < vocabulary]:
         tokens[:, 0] = known[0]
-    cache = None
+    cache: dict[str, Any] = {}
     for place in range(1, tokens.shape[1]):
-        output = model(input_ids=tokens[:, place - 1 : place], cache=cache, use_cache=True)
-        if (cache := output.get("cache")) is None:
+        output = model(input_ids=tokens[:, place - 1 : place], use_cache=True, **cache)
+        # A model takes its cache by the name it returns it under, which varies with transformers.
+        cache = {name: x for name, x in output.items() if isinstance(x, transformers.Cache)}
+        if not cache:
             raise ValueError(f"{source.files.name} cannot write text here. Give --calibration.")
         shares = output.logits[:, -1].float().softmax(-1).cumsum(-1)
         drawn = torch.searchsorted(shares, draws[:, place, None].float() * shares[:, -1:])

@@ -15,7 +15,7 @@ from torch_bridge.interpreter import evaluate
 from torch_bridge.mismatches import raise_mismatches
 from torch_bridge.operators import RULES
 from torch_bridge.operators.table import Rule, describe, rule_name
-from torch_bridge.tensors import is_array, map_leaves, to_jax, to_torch
+from torch_bridge.tensors import is_array, map_leaves, on_host, to_jax, to_torch
 
 Arrays = Mapping[str, Any]
 
@@ -75,7 +75,7 @@ class JaxFunction:
         self._rules, self._seen, self._graph = rules, flattened.seen(), program.graph
         self._fixed = {name: x for name, x in arguments.items() if name not in tensors}
         parameters, buffers = dict(module.named_parameters()), dict(module.named_buffers())
-        self.buffers = _on_host(buffers)
+        self.buffers = on_host(buffers)
         self._expected = {
             "parameters": jax.tree.map(describe, parameters),
             "buffers": jax.tree.map(describe, buffers),
@@ -98,7 +98,7 @@ class JaxFunction:
                 self._sources.append(name_of[spec.target])
             else:
                 self._sources.append(f"constant {spec.target}")
-                self._constants[self._sources[-1]] = _on_host(program.constants[str(spec.target)])
+                self._constants[self._sources[-1]] = on_host(program.constants[str(spec.target)])
         results: Any = program.graph.output_node().args[0]
         specs = list(zip(program.graph_signature.output_specs, results, strict=True))
         returned = [node for spec, node in specs if spec.kind == OutputKind.USER_OUTPUT]
@@ -205,8 +205,3 @@ def _fresh(x: Any) -> Any:
         return x
     copy = x.detach().clone(memory_format=torch.contiguous_format)
     return copy.requires_grad_(copy.is_floating_point())
-
-
-def _on_host(tree: Any) -> Any:
-    """NumPy copies, which follow a computation to whichever device it runs on."""
-    return map_leaves(np.asarray, to_jax(tree))

@@ -13,7 +13,8 @@ import torch
 def to_jax(tree: Any, device: jax.Device | None = None) -> Any:
     """Copy a tensor, or each tensor of a pytree, to JAX.
 
-    The copy stays on the tensor's device if JAX has it too, unless `device` names another. Without
+    Unless `device` names one, a CPU tensor goes to JAX's default device and is not committed to it,
+    as with `jnp.asarray`; a CUDA tensor stays on its GPU if JAX has it too. Without
     `jax_enable_x64`, 64-bit integers become 32-bit ones if they all fit, and float64 is refused.
 
     >>> to_jax(torch.tensor([1.0078125], dtype=torch.bfloat16))
@@ -71,16 +72,24 @@ def to_numpy(x: Any) -> np.ndarray:
     return raw.view(numpy_dtype(x.dtype)).reshape(x.shape)
 
 
+def on_host(tree: Any) -> Any:
+    """NumPy copies of a pytree's tensors, which follow a computation to any device."""
+    return map_leaves(lambda x: to_numpy(_copy(x, "cpu")) if torch.is_tensor(x) else x, tree)
+
+
 def _array(tensor: torch.Tensor, device: jax.Device | None) -> jax.Array:
+    if tensor.is_cuda and jax.default_backend() == "gpu":
+        return jax.device_put(jax.dlpack.from_dlpack(_copy(tensor, tensor.device)), device)
+    # DLPack would need JAX's CPU back end, and would commit the array to it.
+    return jax.device_put(on_host(tensor), device)
+
+
+def _copy(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
+    """JAX takes over the memory that it is shown, so it gets a copy that nothing else can reach."""
     if tensor.is_meta:
         raise ValueError("A tensor on the meta device has no values. Load the weights first.")
     tensor = _narrowed(tensor.detach().to_dense())
-    if not (tensor.is_cuda and jax.default_backend() == "gpu"):
-        tensor = tensor.cpu()
-    # JAX takes over the memory that it is shown, so show it a copy that nothing else can reach.
-    private = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
-    array = jax.dlpack.from_dlpack(private)
-    return array if device is None else jax.device_put(array, device)
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor)
 
 
 def _narrowed(tensor: torch.Tensor) -> torch.Tensor:

@@ -82,6 +82,18 @@ def test_a_sharded_array_and_a_chosen_device():
     assert to_torch(array).tolist() == [0, 1, 2, 3]
 
 
+def test_an_array_follows_params_that_were_placed():
+    second = jax.devices("cpu")[1]
+    total = jax.jit(jnp.add)(to_jax(torch.ones(2), second), to_jax(torch.ones(2)))
+    assert (total.devices(), total.tolist()) == ({second}, [2, 2])
+
+
+def test_a_cpu_tensor_needs_no_cpu_back_end(monkeypatch):
+    monkeypatch.delattr(jax.dlpack, "from_dlpack")  # It looks the tensor's back end up.
+    with jax.default_device(jax.devices()[1]):
+        assert to_jax(torch.ones(2)).devices() == {jax.devices()[1]}
+
+
 def test_what_cannot_cross_is_named():
     with pytest.raises(ValueError, match="meta device"):
         to_jax(torch.empty(2, device="meta"))

@@ -10,6 +10,7 @@ import torch
 from flax import linen, nnx
 from torch import nn
 
+import roundel as rd
 from torch_bridge import read_state_dict, weights_to_flax, weights_to_torch, write_state_dict
 
 
@@ -253,3 +254,10 @@ def test_entries_that_are_left_out_are_not_made_up():
     like = nn.ModuleDict({name: nn.Embedding(4, 4, device="meta") for name in "ab"})
     with pytest.raises(ValueError, match=r"does not hold b\.weight"):
         weights_to_torch({"a": {"embedding": MATRIX}}, like, names={"b": None})
+
+
+def test_quantized_arrays_are_named_and_nothing_is_written(tmp_path):
+    state = {"w": rd.encode(np.ones((2, 32), np.float32), "mxfp8")}
+    with pytest.raises(TypeError, match=r"w is a QArray.*roundel\.decode"):
+        write_state_dict(state, tmp_path / "new" / "model.safetensors")
+    assert not list(tmp_path.iterdir())

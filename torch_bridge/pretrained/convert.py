@@ -19,7 +19,7 @@ from torch_bridge.operators import RULES
 from torch_bridge.pretrained import running
 from torch_bridge.pretrained.running import Call, hidden_of
 from torch_bridge.pretrained.source import Source
-from torch_bridge.tensors import map_leaves, to_jax, to_numpy
+from torch_bridge.tensors import on_host, to_numpy
 
 Apply = Callable[[Any, Any], jax.Array]
 
@@ -185,7 +185,7 @@ class _Head(torch.nn.Module):
 def _as_apply(module: torch.nn.Module, call: Call) -> Apply:
     """`apply(params, hidden)` for any batch size, with a block's masks and rotary tables inside."""
     function = JaxFunction(module, ((call.hidden, *call.args), call.kwargs), RULES)
-    args, kwargs = map_leaves(_on_host, (call.args, call.kwargs))
+    args, kwargs = on_host((call.args, call.kwargs))
 
     # Traced once for each batch size, however many blocks and programs it serves.
     @functools.partial(jax.jit, inline=True)
@@ -240,7 +240,3 @@ def _error(ours: np.ndarray, theirs: torch.Tensor) -> float:
 def _read(source: Source, names: Mapping[str, str]) -> dict[str, jax.Array]:
     stored = {leaf: to_numpy(source.tensor(name)) for leaf, name in names.items()}
     return {leaf: jax.device_put(x.astype(np.float32)) for leaf, x in stored.items()}
-
-
-def _on_host(x: Any) -> Any:
-    return np.asarray(to_jax(x)) if torch.is_tensor(x) else x

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 from torch_bridge.mismatches import raise_mismatches
-from torch_bridge.tensors import to_torch
+from torch_bridge.tensors import is_array, to_torch
 
 _INDEX = ".index.json"
 
@@ -48,8 +48,14 @@ def write_state_dict(
     index = Path(f"{path}{_INDEX}")
     if (other := index if shard_bytes is None else path).exists():
         raise FileExistsError(f"{other} would be read in place of these weights. Remove it first.")
-    path.parent.mkdir(parents=True, exist_ok=True)
+    for name, value in state.items():
+        if not (torch.is_tensor(value) or is_array(value)):
+            raise TypeError(
+                f"{name} is a {type(value).__name__}, and a state dict is a flat dict of tensors "
+                "or arrays. Write QArrays with roundel.save, or roundel.decode them first."
+            )
     tensors = to_torch(dict(state))
+    path.parent.mkdir(parents=True, exist_ok=True)
     if shard_bytes is None:
         return _write_file(tensors, path)
     shards: list[dict[str, torch.Tensor]] = []

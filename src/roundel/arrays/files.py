@@ -16,27 +16,32 @@ from roundel.arrays.qarray import PARTS, QArray, encode, is_qarray
 from roundel.rules import leaf_names, named_leaves
 
 FILE_VERSION = 1
+# safetensors writes some other dtypes too, but does not read them back into NumPy.
+_DTYPES = {"bool", "bfloat16", "float16", "float32", "float64", "complex64"} | {
+    f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
+}
+# What reading raises where a header has another structure than `save` gives it.
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 
 
 def save(path: str | os.PathLike[str], tree: Any) -> None:
-    """Write a pytree of arrays and QArrays. The file is replaced whole or not at all."""
+    """Write a pytree of arrays and QArrays. The file is replaced whole or not at all.
+
+    A tree that `load` would not give back is refused, and the old file stays.
+    """
     tensors: dict[str, np.ndarray] = {}
     entries: dict[str, Any] = {}
     for name, leaf in named_leaves(tree, is_qarray).items():
-        if is_qarray(leaf):
-            parts = {f"{name}:{part}": getattr(leaf, part) for part in PARTS}
-            entries[name] = _describe(leaf)
-        elif isinstance(leaf, jax.Array | np.ndarray | np.generic):
-            if leaf.dtype.name.startswith("float8"):  # safetensors would write it, but not read it.
-                raise TypeError(
-                    f"{name!r} is {leaf.dtype}, which `load` could not read. Convert it with "
-                    ".astype('float32'), and store that with roundel.encode."
-                )
-            parts, entries[name] = {name: leaf}, None
-        else:
-            raise TypeError(f"{name!r} is a {type(leaf).__name__}. Only arrays can be saved.")
-        tensors |= {key: np.asarray(x, order="C") for key, x in parts.items() if x is not None}
+        entries[name] = _describe(leaf) if is_qarray(leaf) else None
+        for key, part in _parts(name, leaf).items():
+            if key in tensors or key == "__metadata__":
+                raise ValueError(f"The name {key!r} is taken in the file. Rename that leaf.")
+            tensors[key] = _storable(key, part)
     header = json.dumps({"version": FILE_VERSION, "leaves": entries})
+    try:
+        _leaves(json.loads(header)["leaves"], tensors)
+    except ValueError as error:
+        raise ValueError(f"{path} is not written, as it would not load: {error}") from None
     write_whole(Path(path), safetensors.numpy.save(tensors, {"roundel": header}))
 
 
@@ -44,21 +49,22 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
     """Read what `save` wrote, as a dict by path, or in the structure of the pytree `like`.
 
     `like` gives the structure alone: the float parameters will do for their quantized version.
+    A 64-bit array comes back as NumPy's if JAX, at 32 bits, would change its values.
     """
     try:
         with safetensors.safe_open(os.fspath(path), "numpy") as file:
             header = json.loads((file.metadata() or {})["roundel"])
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (safetensors.SafetensorError, KeyError, json.JSONDecodeError) as error:
+        is_newer = header["version"] > FILE_VERSION
+        stored = {} if is_newer else _leaves(header["leaves"], tensors)
+    except (safetensors.SafetensorError, *_MALFORMED) as error:
+        reason = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise ValueError(
-            f"{path} is damaged, or is not a file that roundel.save wrote ({error}). Save it again."
+            f"{path} is damaged, or is not a file that roundel.save wrote: {reason}. Save it again."
         ) from None
-    if header["version"] > FILE_VERSION:
+    if is_newer:
         raise ValueError(f"{path} has format version {header['version']}. Upgrade roundel.")
-    leaves = {
-        name: jnp.asarray(tensors[name]) if entry is None else _rebuild(name, entry, tensors)
-        for name, entry in header["leaves"].items()
-    }
+    leaves = {name: jax.tree.map(_on_device, leaf) for name, leaf in stored.items()}
     if like is None:
         return leaves
     names = leaf_names(like, is_qarray)
@@ -94,12 +100,68 @@ def _describe(array: QArray) -> dict[str, Any]:
     }
 
 
-def _rebuild(name: str, entry: dict[str, Any], tensors: dict[str, np.ndarray]) -> QArray:
-    template = jax.eval_shape(
-        lambda x: encode(x, entry["format"], axis=hashable_axis(entry["axis"])),
-        jax.ShapeDtypeStruct(entry["shape"], jnp.dtype(entry["dtype"])),
-    )
-    parts = [tensors.get(f"{name}:{part}") for part in PARTS if getattr(template, part) is not None]
-    if any(part is None for part in parts):
-        raise ValueError(f"The file lacks a part of {name!r}, so it is damaged. Save it again.")
-    return jax.tree.unflatten(jax.tree.structure(template), map(jnp.asarray, parts))
+def _parts(name: str, leaf: Any) -> dict[str, Any]:
+    """A leaf's arrays, by their names in the file."""
+    if not is_qarray(leaf):
+        return {name: leaf}
+    parts = {f"{name}:{part}": getattr(leaf, part) for part in PARTS}
+    return {key: part for key, part in parts.items() if part is not None}
+
+
+def _storable(name: str, array: Any) -> np.ndarray:
+    if not isinstance(array, jax.Array | np.ndarray | np.generic):
+        raise TypeError(f"{name!r} is a {type(array).__name__}. Only arrays can be saved.")
+    if array.dtype.name not in _DTYPES:
+        raise TypeError(
+            f"{name!r} is {array.dtype}, which `load` could not read. Convert it with .astype, "
+            "roundel.encode or jax.random.key_data."
+        )
+    return np.asarray(array, order="C")
+
+
+def _leaves(entries: dict[str, Any], tensors: dict[str, np.ndarray]) -> dict[str, Any]:
+    """The leaves that a header lists. Each must have its arrays, and each array its leaf."""
+    unclaimed, leaves = dict(tensors), {}
+    for name, entry in entries.items():
+        template = None if entry is None else _template(name, entry)
+        expected = _parts(name, template)
+        if missing := [key for key in expected if key not in unclaimed]:
+            raise ValueError(f"the array {missing[0]!r} is missing.")
+        parts = {key: unclaimed.pop(key) for key in expected}
+        leaves[name] = parts[name] if template is None else _filled(name, template, parts)
+    if unclaimed:
+        raise ValueError(f"the array {min(unclaimed)!r} belongs to no leaf.")
+    return leaves
+
+
+def _template(name: str, entry: dict[str, Any]) -> QArray:
+    """A QArray of the shapes and dtypes that an entry's parts must have."""
+    try:
+        return jax.eval_shape(
+            lambda x: encode(x, entry["format"], axis=hashable_axis(entry["axis"])),
+            jax.ShapeDtypeStruct(entry["shape"], jnp.dtype(entry["dtype"])),
+        )
+    except _MALFORMED as error:
+        raise ValueError(f"the description of {name!r} cannot be read. {error}") from None
+
+
+def _filled(name: str, template: QArray, parts: dict[str, np.ndarray]) -> QArray:
+    # `jax.vmap(encode)` puts the same leading axes on every part.
+    codes = parts[f"{name}:codes"]
+    stack = codes.shape[: max(0, codes.ndim - template.codes.ndim)]
+    for key, like in _parts(name, template).items():
+        part, shape = parts[key], (*stack, *like.shape)
+        both_floats = all(jnp.issubdtype(x.dtype, jnp.floating) for x in (part, like))
+        if part.shape != shape or not (both_floats or part.dtype.name == like.dtype.name):
+            raise ValueError(
+                f"the array {key!r} is {part.dtype}{list(part.shape)}, and {template} needs "
+                f"{like.dtype}{list(shape)}."
+            )
+    return jax.tree.unflatten(jax.tree.structure(template), parts.values())
+
+
+def _on_device(array: np.ndarray) -> jax.Array | np.ndarray:
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+    with np.errstate(all="ignore"):
+        fits = dtype == array.dtype or np.array_equal(array.astype(dtype), array, equal_nan=True)
+    return jnp.asarray(array) if fits else array

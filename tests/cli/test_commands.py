@@ -1,18 +1,22 @@
 import functools
 import importlib
 import json
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from roundel.cli import main
 from roundel.ops.names import PRESETS
+from roundel.train import results
 from roundel.train.arms import Arm
 from roundel.train.checkpoints import Checkpoints
 from roundel.train.experiment import Experiment
 from roundel.train.model import Transformer
 
+RELEASE = Path(__file__).parents[1] / "released/v0.1.0"
 train_command = importlib.import_module("roundel.cli.train")
 
 
@@ -35,8 +39,8 @@ def roundel(tmp_path, monkeypatch, capsys):
 
 
 def runs(folder):
-    results = json.loads((folder / "results.json").read_text())
-    return {run.pop("format"): run for run in results["runs"]}
+    written = json.loads((folder / "results.json").read_text())
+    return {run.pop("format"): run for run in written["runs"]}
 
 
 def test_train_reports_each_format_and_resumes_to_the_same_bits(roundel, tmp_path, monkeypatch):
@@ -82,11 +86,38 @@ def test_divergence_is_reported(roundel, tmp_path, rate):
     assert (run["diverged"], run["validation_loss"]) == (True, None)
 
 
-def test_a_damaged_checkpoint_is_refused_until_restart(roundel, tmp_path):
-    (tmp_path / "float32.checkpoint").write_bytes(b"\x83half")
-    assert "--restart" in roundel("train --steps 1 -f fp32 --out .", 2)
-    roundel("train --steps 1 -f fp32 --out . --restart")
-    assert runs(tmp_path)["float32"]["steps"] == 1
+QUICK = "train text --steps 1 -f fp32 --out mine"
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+def test_restart_discards_a_damaged_checkpoint_and_nothing_of_the_users(roundel, tmp_path):
+    mine, released = tmp_path / "mine", (RELEASE / "hbfp8.checkpoint").read_bytes()
+    (mine / "orbax.checkpoint").mkdir(parents=True)
+    (mine / "resnet.checkpoint").write_bytes(b"weights")
+    (mine / "backup.checkpoint").write_bytes(released)
+    theirs = contents(mine)
+    (mine / "hbfp8.checkpoint").write_bytes(released[:-2000])
+    assert "hbfp8.checkpoint is damaged" in roundel(QUICK, 2)
+    roundel(QUICK + " --restart")
+    after = contents(mine)
+    assert after.keys() - theirs.keys() == {"results.json", "curves.png"}
+    assert theirs.items() <= after.items()
+    results.require_free(mine)  # A later run may replace these results.
+
+
+@pytest.mark.parametrize("name", ["results.json", "curves.png", "float32.checkpoint"])
+@pytest.mark.parametrize("flag", ["", " --restart"])
+def test_a_users_file_in_the_way_stops_the_run_before_it_starts(roundel, tmp_path, name, flag):
+    mine = tmp_path / "mine"
+    mine.mkdir()
+    (mine / name).write_text('{"version": 1, "runs": []}')
+    shutil.copy(RELEASE / "hbfp8.checkpoint", mine)
+    before, printed = contents(mine), roundel(QUICK + flag, 2)
+    assert f"{name} is in the way" in printed and "--restart" not in printed
+    assert contents(mine) == before
 
 
 @pytest.mark.parametrize(

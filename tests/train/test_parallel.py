@@ -99,7 +99,8 @@ def test_a_run_moves_from_four_devices_to_two_processes_and_back(tmp_path, monke
     assert held["hbfp8", 10] == [(32, 256)] * 4
 
     (tmp_path / "damaged").mkdir()
-    (tmp_path / "damaged/float32.checkpoint").write_bytes(b"\x83half")
+    cut = (tmp_path / "moved/float32.checkpoint").read_bytes()[:-2000]
+    (tmp_path / "damaged/float32.checkpoint").write_bytes(cut)
     elsewhere = tmp_path / "elsewhere"
     elsewhere.mkdir()
     write_files(elsewhere)

@@ -80,9 +80,12 @@ def train(
         )
     layout = Layout.of(parallel, batch_size)
     checkpoints = Checkpoints(out, experiment.describe())
+    names = [arm.name for arm in arms]
 
     def prepare() -> None:
         out.mkdir(parents=True, exist_ok=True)
+        results.require_free(out)
+        checkpoints.require_free(names)
         if restart:
             checkpoints.discard()
         checkpoints.check()
@@ -91,10 +94,11 @@ def train(
 
     def report() -> None:
         Console(markup=False).print(_table(histories))
-        results.write_json(out / "results.json", experiment, histories, layout)
-        results.write_plot(out / "curves.png", histories)
-        checkpoints.discard([arm.name for arm in arms])
-        typer.echo(f"Wrote {out / 'results.json'} and {out / 'curves.png'}")
+        results.require_free(out)  # A file may have come during the run.
+        results.write_json(out / results.JSON_NAME, experiment, histories, layout)
+        results.write_plot(out / results.PLOT_NAME, histories)
+        checkpoints.discard(names)
+        typer.echo(f"Wrote {out / results.JSON_NAME} and {out / results.PLOT_NAME}")
 
     processes.on_first(prepare)
     try:

@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import struct
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,27 @@ from roundel.arrays.files import write_whole
 from roundel.train.experiment import Experiment
 from roundel.train.layout import Layout
 from roundel.train.loop import History
+from roundel.train.ownership import require_own
 
 VERSION = 1
+JSON_NAME, PLOT_NAME = "results.json", "curves.png"
+_SOFTWARE = "roundel train"
+# The first release's plot has no mark of its own: only matplotlib's, and its size in pixels.
+_UNMARKED_PLOT = (b"Software\0Matplotlib", b"IHDR" + struct.pack(">II", 1210, 495))
+
+
+def require_free(folder: Path) -> None:
+    """Refuse other programs' files where the results go. An earlier run's may be replaced."""
+
+    def is_plot(path: Path) -> bool:
+        with path.open("rb") as file:
+            start = file.read(256)
+        is_unmarked = all(sign in start for sign in _UNMARKED_PLOT)
+        is_marked = f"Software\0{_SOFTWARE}".encode() in start
+        return is_marked or (is_unmarked and (folder / JSON_NAME).exists())
+
+    require_own(folder / JSON_NAME, _is_results)
+    require_own(folder / PLOT_NAME, is_plot)
 
 
 def write_json(
@@ -75,8 +95,14 @@ def write_plot(path: Path, histories: Sequence[History]) -> None:
             axes.set_ylim(0, ceiling)
     figure.legend(loc="outside right upper", frameon=False)
     image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=110)
+    figure.savefig(image, format="png", dpi=110, metadata={"Software": _SOFTWARE})
     write_whole(path, image.getvalue())
+
+
+def _is_results(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(1024)
+    return start.startswith(b'{\n "version": ') and b' "settings": {\n  "text_sha256": ' in start
 
 
 def _finite(loss: float) -> float | None:

@@ -182,3 +182,13 @@ def test_a_model_that_gives_nan_is_refused_by_name():
 def test_bad_settings_are_refused(preset, changes, message):
     with pytest.raises(ValueError, match=message):
         Settings.preset(preset, **changes)
+
+
+def test_degenerate_text_and_a_result_worse_than_nearest_are_warned_of(unbroken):
+    assert not [note for note in unbroken.notes if note.startswith("Warning")]
+    store = {}
+    early = quantize_model(MODEL, np.ones_like(TOKENS), None, FORMAT, SOLVE, store=store).notes
+    assert len(early) == 1 and "text is degenerate" in early[0]
+    store["block-0"] = store["block-1"]
+    late = quantize_model(MODEL, TOKENS, HELD_OUT, FORMAT, SOLVE, store=store).notes
+    assert len(late) == 1 and "worse than nearest rounding" in late[0]

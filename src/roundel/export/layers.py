@@ -1,7 +1,8 @@
 """What every export asks of a model's tensors."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
@@ -20,6 +21,8 @@ from roundel.formats.scaled import MX, ScaledFormat
 Tensors: TypeAlias = Mapping[str, np.ndarray | QArray]
 """A whole model by transformers' parameter names. The mapping may load each when it is asked."""
 
+WARNING = "Warning: "
+"""Opens a note that says that the result may not serve."""
 USE_DEQUANTIZED = "or choose the dequantized export, which holds any format."
 _HEADS = ("lm_head.weight", "embed_out.weight")
 _EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "embed_in.weight")
@@ -34,6 +37,20 @@ class Layer(Protocol):
     def format(self) -> Any: ...
     @property
     def axis(self) -> Axis: ...
+
+
+class Origin(NamedTuple):
+    """What an export knows of the source, beside its config and transformers' tokenizer."""
+
+    name: str | None = None
+    tensor_names: Collection[str] = ()
+    tokenizer_file: Path | None = None
+    """Its `tokenizer.json`."""
+    generation: Mapping[str, Any] = {}
+    """What its `generation_config.json` holds."""
+
+
+UNKNOWN = Origin()
 
 
 class Parts(NamedTuple):

@@ -15,7 +15,7 @@ from roundel.learned.paths import Block
 from roundel.learned.planning import Survey
 from roundel.learned.samples import Samples
 from roundel.learned.weights import Weight
-from roundel.llm import memory
+from roundel.llm import cautions, memory
 from roundel.llm.batches import embedded, replace_in_batches
 from roundel.llm.blockwise import rounded_to_nearest, with_weights
 from roundel.llm.distillation import is_tunable
@@ -98,11 +98,15 @@ def quantize_model(
             clock.advance("Rounding", 1 / len(blocks))
     else:
         head = _survey(model.head(), surveys[next(reversed(surveys))].output)
+        if warning := cautions.about_text(tokens, head.output.shape[-1]):
+            note(warning)
         steps = _model_steps(surveys, blocks, head, settings, note)
         parts = blocks, Tapped(head.block.apply, precision), head.output.shape[-1]
         run = Run(model, *parts, tokens, settings, clock, {} if store is None else store)
         weights = run.all_stages(steps, note)
     errors = {} if held_out is None else _errors(model, blocks, weights, held_out, settings, clock)
+    if errors and (warning := cautions.about_errors(errors)):
+        note(warning)
     flat = {f"{name}/{leaf}": x for name, own in weights.items() for leaf, x in own.items()}
     return Quantized(flat, errors, notes)
 
@@ -165,16 +169,16 @@ def _errors(
     clock: Clock,
 ) -> dict[str, tuple[float, float]]:
     exact, errors = embedded(model.embed, tokens), {}
-    learned, nearest = exact.copy(), exact.copy()
+    solved, nearest = exact.copy(), exact.copy()
     for name, tapped in blocks.items():
         block = on_device(model.blocks[name])
         candidates = [{}, weights[name], rounded_to_nearest(tapped, block.params)]
-        for hidden, own in zip((exact, learned, nearest), candidates, strict=True):
+        for hidden, own in zip((exact, solved, nearest), candidates, strict=True):
             params = with_weights(block.params, own)
             forward = functools.partial(tapped.output, params, side=block.side_inputs)
             replace_in_batches(hidden, settings.batch_size, forward)
         energy = np.maximum(np.square(exact).sum(-1), 1e-30)
-        ours, plain = ((np.square(x - exact).sum(-1) / energy).mean() for x in (learned, nearest))
+        ours, plain = ((np.square(x - exact).sum(-1) / energy).mean() for x in (solved, nearest))
         errors[name] = float(ours), float(plain)
         clock.advance("Measuring", _MEASURE * len(tokens) / len(blocks))
     return errors

@@ -60,8 +60,11 @@ class Run:
         windows = np.concatenate([self.tokens, alter(extra, HEAVILY)])
         unseen = alter((steps + 1) * size if steps else 0, LIGHTLY)
 
-        # The probe ends at the first block, whose sums stay until that block is stored.
-        must_probe = "sensitivity-0" not in store and "block-0" not in store
+        # A block's sums stay in the store until the block itself is there.
+        must_probe = any(
+            f"block-{number}" not in store and f"sensitivity-{number}" not in store
+            for number in range(len(self.blocks))
+        )
         width = self.model.embed(self.tokens[:1]).shape[-1]
         batches = -(-settings.probe_size * width // (length * settings.batch_size))
         probed = min(count, batches * settings.batch_size)

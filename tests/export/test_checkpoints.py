@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import roundel as rd
 from roundel.export import compressed_tensors, dequantized, shards
+from roundel.export.layers import Origin
 from tests.export.models import decoder, layer, logits, quantized, with_decoded
 
 UP = "model.layers.0.mlp.up_proj.weight"
@@ -70,6 +71,11 @@ def test_mixed_formats_skipped_layers_and_shards(tmp_path, monkeypatch):
     model = decoder("qwen2", torch.bfloat16, tie_word_embeddings=True)
     assert_loads_the_decoded_values(tmp_path, model, format_of)
 
+    config = json.loads((tmp_path / "config.json").read_text())
+    groups = config["quantization_config"]["config_groups"].values()
+    layers = [name for name, x in model.named_modules() if "_proj" in name and format_of(name)]
+    assert sorted(name for group in groups for name in group["targets"]) == sorted(layers)
+
     index = json.loads((tmp_path / "model.safetensors.index.json").read_text())
     files = {path.name for path in tmp_path.glob("*.safetensors")}
     assert set(index["weight_map"].values()) == files and len(files) > 2
@@ -88,6 +94,29 @@ def test_conv1d_layers_are_packed_and_load_exactly(tmp_path, format):
     assert_loads_the_decoded_values(tmp_path, model, format_of)
     stored = safetensors.torch.load_file(tmp_path / "model.safetensors")
     assert "transformer.h.0.mlp.c_fc.weight" not in stored
+
+
+@pytest.mark.parametrize(
+    ("formats", "message"),
+    [
+        ({"q_proj": "int4", "k_proj": "int4", "v_proj": None}, "v_proj is skipped"),
+        ({"q_proj": "int8-g32", "k_proj": "int4-g32", "v_proj": "int4-g32"}, "q_proj is int8-g32"),
+        ({"gate_proj": "int4-asym", "up_proj": "int4"}, "gate_proj is int4-g64-asym"),
+        ({"gate_proj": "int4-absmax", "up_proj": "int4", "down_proj": "int8"}, None),
+        ({"q_proj": None, "k_proj": None, "v_proj": None, "up_proj": "int4"}, None),
+    ],
+)
+def test_layers_that_vllm_fuses_must_be_alike(formats, message):
+    names = {f"model.layers.0.x.{part}.weight": format for part, format in formats.items()}
+    layers = {name: layer(format) for name, format in names.items() if format}
+    notes = compressed_tensors.check(layers, {}, None, Origin(tensor_names=names))
+    assert [message in note and "Warning: vLLM" in note for note in notes] == [True] * bool(message)
+
+
+def test_scales_that_loading_would_round_are_noted():
+    (note,) = compressed_tensors.check({UP: layer("int4")}, {"dtype": "bfloat16"})
+    assert "rounds float16 scales to bfloat16" in note
+    assert not compressed_tensors.check({UP: layer("int4-bf16")}, {"dtype": "float16"})
 
 
 def test_a_head_that_differs_is_kept_though_the_config_ties_it(tmp_path):

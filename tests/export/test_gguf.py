@@ -1,6 +1,7 @@
 """GGUF files, as the gguf package and llama.cpp read them."""
 
 import json
+import re
 import shutil
 import subprocess
 
@@ -9,9 +10,11 @@ import numpy as np
 import pytest
 import tokenizers
 import torch
+import transformers
 
 import roundel as rd
 from roundel.export import gguf as export
+from roundel.export.layers import Origin
 from roundel.train.text import builtin_text
 from tests.export.models import AWKWARD, decoder, layer, logits, quantized, tokenizer, with_decoded
 
@@ -31,7 +34,7 @@ def llama_cpp(program, folder, text, *options):
     command = [program, "-m", folder / "model.gguf", "-f", folder / "text", "--no-escape", *options]
     run = subprocess.run(list(map(str, command)), capture_output=True, timeout=300)
     assert run.returncode == 0, run.stderr.decode(errors="replace")[-2000:]
-    return run.stdout
+    return run
 
 
 def llama_cpp_predictions(folder, length):
@@ -78,13 +81,56 @@ def test_chat_templates_stop_tokens_and_a_sliding_window_are_recorded(tmp_path):
     assert fields["llama.context_length"].contents() == 128
 
 
+@pytest.mark.parametrize(
+    ("generation", "expected"),
+    [
+        ({"do_sample": True, "temperature": 0.5, "top_k": 20}, {"temp": 0.5, "top_k": 20}),
+        ({"do_sample": False, "temperature": 0.5, "top_p": None}, {"temp": 0}),
+        ({"top_p": 1, "min_p": 0.25, "_from_model_config": True}, {"top_p": 1, "min_p": 0.25}),
+        ({"repetition_penalty": 1.5}, {"penalty_repeat": 1.5, "penalty_last_n": 256}),
+    ],
+)
+def test_sampling_settings_are_recorded(tmp_path, generation, expected):
+    # A Llama ignores this window.
+    config = decoder(max_position_embeddings=256).config.to_dict() | {"sliding_window": 64}
+    origin = Origin(generation=generation)
+    assert export.check({}, config, tokenizer(), origin) == []
+    export.write(tmp_path, config, {}, tokenizer(), origin)
+    fields, prefix = gguf.GGUFReader(tmp_path / "model.gguf").fields, "general.sampling."
+    stored = {key.removeprefix(prefix): x.contents() for key, x in fields.items() if prefix in key}
+    assert stored == expected and fields["llama.context_length"].contents() == 256
+
+
+def test_what_the_file_cannot_say_is_noted():
+    config = decoder("mistral", sliding_window=128).config.to_dict()
+    origin = Origin(generation={"eos_token_id": [7, 8, 9], "typical_p": 0.5})
+    context, stops, sampling = export.check({}, config, tokenizer(), origin)
+    assert "context of 128 tokens" in context and "typical_p=0.5" in sampling
+    assert stops.startswith("Warning") and "(9)" in stops and "(8)" not in stops
+
+
 @needs_llama_cpp
 @pytest.mark.parametrize("kind", ["gpt-2", "smollm", "llama-bpe", "qwen2", "sentencepiece"])
 def test_llama_cpp_gives_the_same_token_ids(tmp_path, kind):
     words, text = tokenizer(kind), AWKWARD + builtin_text()[20000:23000] + "</s>"
     export.write(tmp_path, *quantized(decoder(), None), words)
-    ids = json.loads(llama_cpp("llama-tokenize", tmp_path, text, "--ids", "--log-disable"))
+    ids = json.loads(llama_cpp("llama-tokenize", tmp_path, text, "--ids", "--log-disable").stdout)
     assert ids == words(text).input_ids
+
+
+@needs_llama_cpp
+def test_llama_cpp_follows_tokenizer_json_and_knows_each_stop_token(tmp_path):
+    tokenizer("smollm").save_pretrained(tmp_path)
+    saved = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    rebuilt = transformers.GPT2Tokenizer.from_pretrained(tmp_path)
+    expected = saved.encode(AWKWARD).ids
+    assert rebuilt(AWKWARD).input_ids != expected, "transformers no longer drops the digits' step"
+
+    origin = Origin(None, (), tmp_path / "tokenizer.json", {"eos_token_id": [2, 258, 7]})
+    export.write(tmp_path, *quantized(decoder(), None), rebuilt, origin)
+    run = llama_cpp("llama-tokenize", tmp_path, AWKWARD, "--ids")
+    assert json.loads(run.stdout.splitlines()[-1]) == expected
+    assert set(re.findall(rb"EOG token += (\d+)", run.stderr)) == {b"2", b"258", b"7"}
 
 
 @needs_llama_cpp

@@ -1,9 +1,9 @@
 """A checkpoint's perplexity on a text, and its distance from the model that it was made from."""
 
 import contextlib
+import functools
 import io
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,16 @@ import transformers
 
 from roundel.llm.calibration import read_windows
 from roundel.llm.perplexity import score
-from torch_bridge.pretrained.files import ModelFiles, check_length, read_json
+from roundel.spelling import did_you_mean
+from torch_bridge.pretrained.files import ModelFiles, check_length, why_not_causal
 from torch_bridge.pretrained.progress import Progress
-from torch_bridge.pretrained.report import REPORT
+from torch_bridge.pretrained.report import read_report
 
 DEFAULT_LENGTH = 512
+DTYPES = ("auto", "float32", "bfloat16", "float16")
+_LEAK = 0.02
+"""Of the logits' norm. A later token may change the rounding, as in a mixture of experts."""
+_NOT_GGUF = "Score it with llama-perplexity, or score the same run's --export dequantized."
 
 
 def evaluate(
@@ -30,9 +35,16 @@ def evaluate(
     windows: int | None = None,
     original: str | None = None,
     kl: bool = True,
+    dtype: str = "auto",
     trust_remote_code: bool = False,
 ) -> dict[str, Any]:
-    """Score the text's first windows in float32, on the model as transformers loads it."""
+    """Score the text's first windows, on the model as transformers loads it.
+
+    With the dtype "auto", the checkpoint and its original each run in the dtype that they load in.
+    """
+    if dtype not in DTYPES:
+        hint = did_you_mean(dtype, DTYPES)
+        raise ValueError(f"Unknown dtype {dtype!r}.{hint} They are {', '.join(DTYPES)}.")
     if original is not None and not kl:
         raise ValueError("--original serves only for the KL. Remove it, or --no-kl.")
     with Progress() as progress:
@@ -53,15 +65,18 @@ def evaluate(
             _check_comparable(config, reference, length)
         options = {"column": column, "vocabulary": config.vocab_size}
         tokens = read_windows(text, scored.tokenizer, windows, length, **options)
+        model = scored.load(dtype)
+        unquantized = None if reference is None else reference.load(dtype)
         result = score(
-            scored.load(),
+            functools.partial(_logits, model),
             tokens,
-            None if reference is None else reference.load(),
+            None if unquantized is None else functools.partial(_logits, unquantized),
             progress=lambda done, total: progress("Scoring", done, total),
         )
     name = None if reference is None else reference.name
     described = {"checkpoint": scored.name, "original": name, "windows": len(tokens)}
-    return {**described, "seq_len": length, **result._asdict()}
+    dtypes = {"dtype": _dtype_name(model), "reference_dtype": _dtype_name(unquantized)}
+    return {**described, "seq_len": length, **dtypes, **result._asdict()}
 
 
 class _Checkpoint:
@@ -74,10 +89,11 @@ class _Checkpoint:
             path = found[0] if len(found) == 1 else path
         self.options: dict[str, Any] = {"trust_remote_code": trust_remote_code}
         self.files = None
+        self.gguf_size: int | None = None
         if path.suffix.lower() == ".gguf":
             if not path.is_file():
                 raise ValueError(f"There is no file {path}.")
-            _check_plain_rotary(path)
+            self.gguf_size = _checked_size(path)
             self.name, self.folder = str(path.resolve()), str(path.absolute().parent)
             self.options["gguf_file"] = path.name
             self.config = transformers.AutoConfig.from_pretrained(self.folder, **self.options)
@@ -86,52 +102,80 @@ class _Checkpoint:
             self.files = ModelFiles(name, trust_remote_code)
             self.name = self.folder = self.files.name
             self.config, self.tokenizer = self.files.config, self.files.tokenizer
-            self.files.fetch()
+            _ = self.files.shards
             self.options |= {"use_safetensors": True, "attn_implementation": None}
-        if getattr(self.config, "is_encoder_decoder", False):
-            raise ValueError(f"{self.name} is an encoder-decoder. Give a causal language model.")
+        if reason := why_not_causal(self.config):
+            raise self._not_causal(reason)
 
-    def load(self) -> Callable[[np.ndarray], np.ndarray]:
-        """A function from tokens to logits."""
+    def load(self, dtype: str) -> Any:
+        if dtype == "auto" and self.gguf_size is not None:
+            dtype = "float32"  # What llama.cpp keeps its activations in.
         with contextlib.redirect_stderr(io.StringIO()):  # Each library would draw its own bars.
             model, found = transformers.AutoModelForCausalLM.from_pretrained(
-                self.folder, dtype=torch.float32, output_loading_info=True, **self.options
+                self.folder, dtype=dtype, output_loading_info=True, **self.options
             )
             if missing := sorted(found["missing_keys"]):
                 raise ValueError(
                     f"{self.name} lacks {missing[0]}, which would be scored at random."
                 )
-            if compressor := getattr(getattr(model, "hf_quantizer", None), "compressor", None):
-                # Left to the first forward pass, 4-bit floats would be unpacked to bfloat16.
-                compressor.decompress_model(model)
-                torch.nn.Module.float(model)
+            _unpack(model)
+        if self.gguf_size is not None and self.gguf_size > model.num_parameters():
+            raise ValueError(
+                f"{self.name} has weights that transformers does not read. {_NOT_GGUF}"
+            )
+        if _sees_ahead(model):
+            raise self._not_causal("its tokens see later ones")
+        return model
 
-        @torch.no_grad()
-        def logits(tokens: np.ndarray) -> np.ndarray:
-            return model(torch.tensor(tokens, dtype=torch.int64), use_cache=False).logits.numpy()
-
-        return logits
+    def _not_causal(self, reason: str) -> ValueError:
+        return ValueError(f"{self.name} cannot be scored: {reason}. Give a causal language model.")
 
 
-def _check_plain_rotary(path: Path) -> None:
-    """Transformers drops a GGUF file's rotary scaling, and would score another model."""
+def _unpack(model: Any) -> None:
+    """Left to the first forward pass, FP4 would unpack to bfloat16, whatever the model's dtype."""
+    if compressor := getattr(getattr(model, "hf_quantizer", None), "compressor", None):
+        dtype = model.get_input_embeddings().weight.dtype
+        compressor.decompress_model(model)
+        for module in model.modules():
+            if hasattr(module, "quantization_scheme"):
+                module.to(dtype)
+
+
+@torch.no_grad()
+def _logits(model: Any, tokens: np.ndarray) -> np.ndarray:
+    return model(torch.tensor(tokens, dtype=torch.int64), use_cache=False).logits.float().numpy()
+
+
+def _sees_ahead(model: Any) -> bool:
+    """Whether the first token's logits depend on the second, which it is to predict."""
+    first, second = (_logits(model, np.array([[3, token]]))[0, 0] for token in (4, 5))
+    return bool(np.linalg.norm(first - second) > _LEAK * np.linalg.norm(first))
+
+
+def _dtype_name(model: Any) -> str | None:
+    if model is None:
+        return None
+    return str(model.get_input_embeddings().weight.dtype).removeprefix("torch.")
+
+
+def _checked_size(path: Path) -> int:
+    """The weights in a GGUF file. One with rotary scaling is refused: transformers drops that."""
     file = gguf.GGUFReader(path)
     factors = (f.contents() for key, f in file.fields.items() if key.endswith("scaling.factor"))
     if any(x not in (0, 1) for x in factors) or any("rope_f" in x.name for x in file.tensors):
         raise ValueError(
-            f"{path} has rotary scaling, which transformers does not read from GGUF. Score it "
-            "with llama-perplexity, or score the same run's --export dequantized."
+            f"{path} has rotary scaling, which transformers does not read. {_NOT_GGUF}"
         )
+    return sum(int(x.n_elements) for x in file.tensors)
 
 
 def _remembered(checkpoint: Any, trust_remote_code: bool) -> _Checkpoint | None:
     """The model that the report beside a checkpoint names."""
     path = Path(checkpoint).expanduser()
     for folder in path, path.absolute().parent:
-        if not (folder / REPORT).is_file():
+        if (report := read_report(folder)) is None:
             continue
-        report = read_json(folder / REPORT)
-        places = [folder / export["path"] for export in report.get("exports", {}).values()]
+        places = [folder / export["path"] for export in report["exports"].values()]
         if path.resolve() not in [place.resolve() for place in [folder, *places]]:
             continue
         way_out = "Name the float model with --original, or pass --no-kl."

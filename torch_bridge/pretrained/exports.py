@@ -2,20 +2,31 @@
 
 import dataclasses
 import importlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from roundel.arrays.qarray import QArray
 from roundel.arrays.quantize import Quantizer
+from roundel.export.layers import Origin
 from roundel.formats.names import as_format
+from roundel.rules import Rules
 from roundel.spelling import did_you_mean
+from torch_bridge.pretrained.files import read_json
 from torch_bridge.pretrained.source import Source
 from torch_bridge.tensors import to_numpy
 
 NAMES = ("gguf", "compressed-tensors", "dequantized")
 """Each can hold the scales of those before it."""
+
+
+class _Default(str):
+    """A default that can be told from the same name given on purpose."""
+
+
+DEFAULT_FORMAT = _Default("int4-g64")
+"""An export that cannot hold it has a default of its own."""
 
 
 class Exports:
@@ -36,8 +47,14 @@ class Exports:
         self.changes: dict[str, str] = {}
         """The formats that `adapt` has changed, and what to."""
 
+    def parse(self, choice: Any) -> Any:
+        """A rule's value, with a name read as its format."""
+        if choice is DEFAULT_FORMAT and "gguf" in self.writers:
+            choice = self.writers["gguf"].DEFAULT_FORMAT
+        return as_format(str(choice)) if isinstance(choice, str) else choice
+
     def adapt(self, choice: Any, model_dtype: str) -> Any:
-        """A rule's format with the scales that are stored, so that those are the ones tuned."""
+        """A rule's format with the scales that are stored, so that the solver works with those."""
         if choice is None:
             return None
         if isinstance(choice, Quantizer):
@@ -48,13 +65,33 @@ class Exports:
             self.changes[str(format)] = str(adapted)
         return adapted
 
-    def check(self, source: Source, layers: Mapping[str, Any]) -> None:
-        """Refuse layers that an export cannot hold."""
-        for writer in self.writers.values():
-            writer.check(_by_saved_name(source, layers), source.config, source.files.tokenizer)
+    def check_early(self, source: Source, rules: Rules[Any]) -> None:
+        """Refuse the models and formats that an export cannot hold, before any block is traced."""
+        if "gguf" in self.writers:
+            self.writers["gguf"].check({}, source.config, source.files.tokenizer, _origin(source))
+        for name, x in source.model.get_submodule(source.stack).named_parameters(source.stack):
+            index = rules.first_match(name)
+            choice = None if index is None else rules.pairs[index][1]
+            if x.ndim == 2 and choice is not None:
+                format = choice.format if isinstance(choice, Quantizer) else choice
+                for writer in self.writers.values():
+                    writer.check_format(name, format)
 
-    def write(self, folder: Path, source: Source, weights: Mapping[str, QArray]) -> dict[str, Any]:
+    def check(self, source: Source, layers: Mapping[str, Any]) -> list[str]:
+        """Refuse layers that an export cannot hold. Returns what the user should know of each."""
+        given = _by_saved_name(source, layers), source.config, source.files.tokenizer
+        origin = _origin(source)
+        return [note for writer in self.writers.values() for note in writer.check(*given, origin)]
+
+    def write(
+        self,
+        folder: Path,
+        source: Source,
+        weights: Mapping[str, QArray],
+        note: Callable[[str], None],
+    ) -> dict[str, Any]:
         """Write each export. Returns its place and its size."""
+        config, origin = source.config, _origin(source)
         tensors = _Tensors(source, _by_saved_name(source, weights))
         count = sum(weight.size for weight in weights.values())
         written = {}
@@ -64,7 +101,12 @@ class Exports:
             place.mkdir(exist_ok=True)
             if name != "gguf":
                 source.files.copy_companions(place)
-            layer_bytes = writer.write(place, source.config, tensors, source.files.tokenizer)
+            layer_bytes = writer.write(place, config, tensors, source.files.tokenizer, origin)
+            if (
+                name == "dequantized"
+                and read_json(place / "config.json")["dtype"] != config["dtype"]
+            ):
+                note(f"The dequantized export is float32, as {config['dtype']} would round it.")
             files = sorted(place.glob("*.gguf" if name == "gguf" else "*.safetensors"))
             size = sum(file.stat().st_size for file in files)
             written[name] = {
@@ -93,6 +135,12 @@ class _Tensors(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self.names)
+
+
+def _origin(source: Source) -> Origin:
+    files = source.files
+    names = set(source.saved_names.values())
+    return Origin(Path(files.name).name, names, files.find("tokenizer.json"), files.generation)
 
 
 def _by_saved_name(source: Source, layers: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,14 +5,19 @@ import hashlib
 import json
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import safetensors
 import torch
 import transformers
-from huggingface_hub.errors import StrictDataclassError
-from transformers.utils import cached_file
+from huggingface_hub.errors import (
+    LocalEntryNotFoundError,
+    RemoteEntryNotFoundError,
+    StrictDataclassError,
+)
 
 from roundel.decoding import decode_text
 
@@ -43,9 +48,12 @@ class ModelFiles:
         if not path.is_dir() and (looks_local or not isinstance(name_or_folder, str)):
             raise ValueError(f"There is no folder {path}. Give a model's folder or its hub name.")
         self.name = str(path.resolve() if path.is_dir() else name_or_folder)
-        self.trust_remote_code = trust_remote_code
-        config = self._find("config.json")
+        self.trust_remote_code, self._is_local = trust_remote_code, path.is_dir()
+        self._found: dict[str, Path | None] = {}
+        self._failures: dict[str, Exception] = {}
+        config = self.find("config.json")
         if config is None:
+            self._raise_failure("config.json")
             raise ValueError(f"{self.name} has no config.json, so it is not a Hugging Face model.")
         self.folder, self.raw_config = config.parent, read_json(config)
 
@@ -68,10 +76,11 @@ class ModelFiles:
     @functools.cached_property
     def tokenizer(self) -> Any:
         """None if the model comes without one."""
-        described = self._find("tokenizer_config.json")
-        self._find("tokenizer.json")
-        if not (described or self._find("vocab.json") or self._matching(_VOCABULARIES)):
-            return None  # Transformers would make up an empty one.
+        described = self.find("tokenizer_config.json")
+        if not (self.find("tokenizer.json") or self._has_vocabulary()):
+            self._raise_failure("tokenizer.json")
+            if not described:
+                return None  # Transformers would make up an empty one.
         try:
             return transformers.AutoTokenizer.from_pretrained(
                 self.name, config=self.config, trust_remote_code=self.trust_remote_code
@@ -82,11 +91,18 @@ class ModelFiles:
             raise ValueError(f"The tokenizer of {self.name} cannot be read: {error}") from error
 
     @functools.cached_property
+    def generation(self) -> dict[str, Any]:
+        """What `generation_config.json` holds, if there is one."""
+        path = self.find("generation_config.json")
+        return {} if path is None else read_json(path)
+
+    @functools.cached_property
     def shards(self) -> dict[str, Path]:
         """The file that holds each tensor."""
         names = [_WEIGHTS]
-        if self._find(_WEIGHTS) is None:
-            if (index := self._find(f"{_WEIGHTS}.index.json")) is None:
+        if self.find(_WEIGHTS) is None:
+            if (index := self.find(f"{_WEIGHTS}.index.json")) is None:
+                self._raise_failure(_WEIGHTS, f"{_WEIGHTS}.index.json")
                 raise ValueError(
                     f"{self.name} has no {_WEIGHTS}. Weights in .bin or .pt files are pickles, "
                     "which can run code, and are never read. If you trust them, load the model in "
@@ -95,7 +111,8 @@ class ModelFiles:
             names = sorted(set(read_json(index).get("weight_map", {}).values()))
         shards: dict[str, Path] = {}
         for name in names:
-            if (path := self._find(name)) is None:
+            if (path := self.find(name)) is None:
+                self._raise_failure(name)
                 raise ValueError(f"{self.name} lacks {name}. Download the model again.")
             with _opened(path) as file:
                 shards |= dict.fromkeys(file.keys(), path)
@@ -121,15 +138,49 @@ class ModelFiles:
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, copy)
 
-    def fetch(self) -> None:
+    def fetch(self, note: Callable[[str], None]) -> None:
         """Download and open all that the export will need, so that it cannot fail for a file."""
-        _ = self.tokenizer, self.shards
-        for name in "generation_config.json", "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE":
-            self._find(name)
+        _ = self.tokenizer, self.shards, self.generation
+        for name in "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE":
+            self.find(name)
+        if lost := [name for name in self._failures if not name.startswith(_WEIGHTS)]:
+            note(
+                f"The hub did not give {', '.join(lost)} ({_cause(self._failures[lost[0]])}). "
+                "If the model has them, the output goes without."
+            )
 
-    def _find(self, name: str) -> Path | None:
-        found = cached_file(self.name, name, _raise_exceptions_for_missing_entries=False)
-        return None if found is None else Path(found)
+    def find(self, name: str) -> Path | None:
+        """A file, downloaded if need be. None if the model has none, or the hub failed."""
+        if self._is_local:
+            path = Path(self.name, name)
+            return path if path.is_file() else None
+        if name not in self._found:
+            self._found[name] = self._download(name)
+        return self._found[name]
+
+    def _download(self, name: str) -> Path | None:
+        try:
+            return Path(huggingface_hub.hf_hub_download(self.name, name))
+        except RemoteEntryNotFoundError:
+            pass
+        except Exception as error:  # noqa: BLE001 (The hub's HTTP client varies, with its errors.)
+            # A cached model must work offline, so this is only raised for a file that is needed.
+            if huggingface_hub.try_to_load_from_cache(self.name, name) is None:
+                self._failures[name] = error
+        return None
+
+    def _raise_failure(self, *names: str) -> None:
+        """A file that the hub did not give is not thereby one that the model lacks."""
+        for name in names:
+            if error := self._failures.get(name):
+                raise OSError(
+                    f"{self.name} is not a folder, and its {name} could not be downloaded from "
+                    f"the Hugging Face hub ({_cause(error)}). Check the name, the connection and "
+                    "your access (hf auth login), or give the model's folder."
+                ) from error
+
+    def _has_vocabulary(self) -> bool:
+        return bool(self.find("vocab.json") or self._matching(_VOCABULARIES))
 
     def _matching(self, patterns: tuple[str, ...]) -> list[Path]:
         return sorted({p for pattern in patterns for p in self.folder.glob(pattern) if p.is_file()})
@@ -151,6 +202,17 @@ def check_length(config: Any, length: int) -> None:
         )
 
 
+def why_not_causal(config: Any) -> str | None:
+    """Why a config is not that of a causal language model, where it shows."""
+    if getattr(config, "is_encoder_decoder", False):
+        return "it is an encoder-decoder"
+    # Transformers has a causal class for BERT and its like too, which a flag turns on.
+    is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if is_masked and not (getattr(config, "is_decoder", False) or getattr(config, "causal", False)):
+        return f"it is an encoder ({config.model_type}), whose tokens see later ones"
+    return None
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """The object that a JSON file holds."""
     try:
@@ -160,6 +222,12 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ValueError(f"{path} must hold keys with their values.")
     return content
+
+
+def _cause(error: BaseException) -> str:
+    """On one line. The hub's client blames the connection for a refusal, but keeps the refusal."""
+    cause = error.__cause__ if isinstance(error, LocalEntryNotFoundError) else None
+    return " ".join(str(cause or error).split()).rstrip(".") or type(error).__name__
 
 
 def _opened(path: Path) -> Any:

@@ -4,60 +4,27 @@ import contextlib
 import errno
 import json
 import os
+import re
 import shutil
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, unquote
 
 import filelock
 
-from roundel.arrays.files import load, save, write_whole
+from roundel.arrays.files import write_whole
+from torch_bridge.pretrained import pieces
 from torch_bridge.pretrained.files import read_json
-from torch_bridge.pretrained.report import REPORT, files_in
+from torch_bridge.pretrained.report import REPORT, Stopwatch, files_in, read_report
 
-VERSION = 1
-_LOCK, _RUN, _SUFFIX = "roundel.lock", "roundel-run.json", ".safetensors"
+VERSION = 2
+"""Version 1 had no checksums."""
+_LOCK, _RUN = "roundel.lock", "roundel-run.json"
+_STAGES = ("text", "tuning")
+_NEW, _OLD = "output/new", "output/old"
+_PARTIAL = re.compile(r"\.([^/]+)\.\d+\.partial$")
+"""How `write_whole` names a file until it is complete."""
 _WAY_OUT = "Pass --restart to discard it, or choose another --out."
-
-
-class Store(MutableMapping[str, dict[str, Any]]):
-    """Dicts of arrays, each in a file that is written whole or not at all."""
-
-    def __init__(self, folder: Path, on_write: Callable[[], None] = lambda: None) -> None:
-        self.folder, self.on_write = folder, on_write
-
-    def __getitem__(self, key: str) -> dict[str, Any]:
-        if key not in self:
-            raise KeyError(key)
-        try:
-            return load(self._path(key))
-        except ValueError:
-            raise ValueError(
-                f"The unfinished run's {self._path(key)} is damaged. {_WAY_OUT}"
-            ) from None
-
-    def __setitem__(self, key: str, value: dict[str, Any]) -> None:
-        self.folder.mkdir(exist_ok=True)
-        save(self._path(key), value)
-        self.on_write()
-
-    def __delitem__(self, key: str) -> None:
-        if key not in self:
-            raise KeyError(key)
-        self._path(key).unlink()
-
-    def __contains__(self, key: object) -> bool:
-        return self._path(str(key)).exists()
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(sorted(unquote(path.stem) for path in self.folder.glob(f"*{_SUFFIX}")))
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-    def _path(self, key: str) -> Path:
-        return self.folder / (quote(key, safe="") + _SUFFIX)
 
 
 class Workspace:
@@ -71,22 +38,23 @@ class Workspace:
                 f"current folder or a mount point. Name one in it, such as {self.out / 'model'}."
             )
         self.folder = self.out.with_name(f"{self.out.name}.unfinished")
+        self.watch = Stopwatch()
         self._recipe: dict[str, Any] = {}
+        self._checksums: pieces.Checksums = {}
         self.check_out()
 
     def check_out(self) -> None:
         """Refuse to replace anything but an earlier output, and that unless it was asked for."""
         if not self.out.exists() or (self.out.is_dir() and not any(self.out.iterdir())):
             return
-        if not (self.out / REPORT).is_file():
+        if (report := read_report(self.out)) is None:
             raise FileExistsError(
                 f"{self.out} exists and is not an output of roundel quantize, so it is never "
                 "overwritten. Choose another --out."
             )
         if not self.overwrite:
             raise FileExistsError(f"{self.out} exists. Pass --overwrite, or choose another --out.")
-        written = {REPORT, *read_json(self.out / REPORT).get("files", ())}
-        if added := [name for name in files_in(self.out) if name not in written]:
+        if added := _unlisted(self.out, [REPORT, *report.get("files", ())]):
             raise FileExistsError(
                 f"Overwriting {self.out} would delete {added[0]}, which roundel did not write. "
                 "Move it away, or choose another --out."
@@ -97,7 +65,7 @@ class Workspace:
         """Keep other runs out. A folder with nothing to resume from is removed afterwards."""
         self.folder.mkdir(parents=True, exist_ok=True)
         names = {path.name for path in self.folder.iterdir()}
-        if names and not names & {_LOCK, _RUN}:
+        if names and not names & {_LOCK, _RUN} and not self._pieces():
             raise FileExistsError(f"{self.folder} is in the way. Move it, or choose another --out.")
         lock = filelock.FileLock(self.folder / _LOCK)
         try:
@@ -126,37 +94,26 @@ class Workspace:
 
     @property
     def can_resume(self) -> bool:
-        return (self.folder / _RUN).exists() and any(self.folder.glob(f"*/*{_SUFFIX}"))
+        return (self.folder / _RUN).exists() and bool(self._pieces())
 
-    def begin(self, recipe: dict[str, Any], restart: bool) -> dict[str, float]:
-        """Go on with the run that `recipe` describes. Returns the seconds that it has had."""
+    def begin(self, recipe: dict[str, Any], restart: bool, note: Callable[[str], None]) -> bool:
+        """Go on with the run that `recipe` describes. Returns whether any of its work is kept."""
         self._recipe = json.loads(json.dumps(recipe))
         if restart or not self.can_resume:
             self._clear()
-            self.record({})
-            return {}
-        try:
-            run = read_json(self.folder / _RUN)
-        except ValueError as error:
-            raise ValueError(f"The unfinished run is damaged: {error}. {_WAY_OUT}") from None
-        if run.get("version") != VERSION:
-            raise ValueError(f"{self.folder} is from another version of roundel. {_WAY_OUT}")
-        if changes := _changes(run["recipe"], self._recipe):
-            raise ValueError(
-                f"{self.folder} holds an unfinished run that differs: {'; '.join(changes[:3])}. "
-                f"Repeat its command to resume it. {_WAY_OUT}"
-            )
-        return run["seconds"]
+        else:
+            self._resume(note)
+        self._record()
+        return bool(self._checksums)
 
-    def record(self, seconds: dict[str, float]) -> None:
-        run = {"version": VERSION, "recipe": self._recipe, "seconds": seconds}
-        write_whole(self.folder / _RUN, json.dumps(run, indent=1).encode())
+    def store(self, stage: str) -> pieces.Store:
+        return pieces.Store(self.folder, stage, self._checksums, self._record)
 
     @contextlib.contextmanager
     def publishing(self) -> Iterator[Path]:
         """An empty folder, which becomes the output once it is filled and on the disk."""
-        new, old = self.folder / "output" / "new", self.folder / "output" / "old"
-        shutil.rmtree(new.parent, ignore_errors=True)
+        new, old = self.folder / _NEW, self.folder / _OLD
+        self._clear_output()
         new.mkdir(parents=True)
         try:
             yield new
@@ -171,16 +128,91 @@ class Workspace:
         finally:
             if old.exists() and not self.out.exists():
                 old.rename(self.out)
-            shutil.rmtree(new.parent, ignore_errors=True)
+            self._clear_output()
+
+    def _resume(self, note: Callable[[str], None]) -> None:
+        run = self._read_run()
+        before = run["recipe"]
+        if run["version"] == 1:
+            # Its pieces serve this version too, and it lacks the settings that came later.
+            before["versions"] = self._recipe["versions"]
+            before["settings"] = self._recipe["settings"] | before.get("settings", {})
+        if changes := _changes(before, self._recipe):
+            raise ValueError(
+                f"{self.folder} holds an unfinished run that differs: {'; '.join(changes[:3])}. "
+                f"Repeat its command to resume it. {_WAY_OUT}"
+            )
+        note(f"Resuming from {self.folder.name}.")
+        self.watch.add(run["seconds"])
+        if run["version"] == 1:
+            expected = self._pieces()
+            self._checksums = pieces.adopted(self.folder, expected)
+            note("An earlier roundel stored that work with no checksums. --restart does it anew.")
+        else:
+            expected = list(run["checksums"])
+            self._checksums = pieces.sound(self.folder, run["checksums"])
+        if lost := [name for name in expected if name not in self._checksums]:
+            note(f"Damaged or missing, and so done again: {', '.join(lost)}.")
+
+    def _read_run(self) -> dict[str, Any]:
+        try:
+            run = read_json(self.folder / _RUN)
+        except ValueError as error:
+            raise ValueError(f"The unfinished run is damaged: {error}. {_WAY_OUT}") from None
+        match run:
+            case {"version": 1, "recipe": dict(), "seconds": dict()}:
+                return run
+            case {"version": 2, "recipe": dict(), "seconds": dict(), "checksums": dict()}:
+                return run
+        raise ValueError(
+            f"{self.folder / _RUN} is damaged, or from a later version of roundel. {_WAY_OUT}"
+        )
+
+    def _record(self) -> None:
+        run = {
+            "version": VERSION,
+            "recipe": self._recipe,
+            "seconds": self.watch.read(),
+            "checksums": self._checksums,
+        }
+        write_whole(self.folder / _RUN, json.dumps(run, indent=1).encode())
+
+    def _files(self) -> list[str]:
+        places = [self.folder, *(self.folder / stage for stage in _STAGES)]
+        paths = [path for place in places for path in place.glob("*") if path.is_file()]
+        return sorted(path.relative_to(self.folder).as_posix() for path in paths)
+
+    def _pieces(self) -> list[str]:
+        return list(filter(pieces.is_piece, self._files()))
 
     def _clear(self) -> None:
+        """Remove what runs have written, and leave whatever else has been put there."""
         # Without this file, whatever an interruption here leaves is never resumed from.
         (self.folder / _RUN).unlink(missing_ok=True)
-        for path in self.folder.iterdir():
-            if path.is_dir():
-                shutil.rmtree(path)
-            elif path.name != _LOCK:
-                path.unlink()
+        for name in self._files():
+            complete = _PARTIAL.sub(r"\1", name)
+            if complete == _RUN or pieces.is_piece(complete):
+                (self.folder / name).unlink()
+        for stage in _STAGES:
+            _remove_if_empty(self.folder / stage)
+        self._clear_output()
+
+    def _clear_output(self) -> None:
+        for name in _NEW, _OLD:
+            shutil.rmtree(self.folder / name, ignore_errors=True)
+        _remove_if_empty((self.folder / _NEW).parent)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
+def _unlisted(folder: Path, names: list[str]) -> list[str]:
+    """The files, folders and links in `folder` that are not `names` or on the way to one."""
+    listed = {place for name in map(Path, names) for place in (name, *name.parents)}
+    found = sorted(path.relative_to(folder) for path in folder.rglob("*"))
+    return [p.as_posix() for p in found if p not in listed or (folder / p).is_symlink()]
 
 
 def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:

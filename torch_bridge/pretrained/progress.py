@@ -3,12 +3,15 @@
 import bisect
 import math
 import time
+import warnings
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, Self
 
 from rich import progress
 from rich.console import Console
+
+from roundel.export.layers import WARNING
 
 _SECONDS_BETWEEN_LINES = 30
 _SECONDS_OF_COMPILING = 120
@@ -81,7 +84,10 @@ class Progress:
             self.console.print(label, soft_wrap=True)
 
     def note(self, text: str) -> None:
-        """Tell the user now, and only once."""
-        if text not in self.notes:
-            self.notes.append(text)
-            self.console.print(text, soft_wrap=True)
+        """Tell the user now, and only once. In a quiet run, a warning goes to Python's."""
+        if text in self.notes:
+            return
+        self.notes.append(text)
+        self.console.print(text, soft_wrap=True)
+        if self.console.quiet and text.startswith(WARNING):
+            warnings.warn(text.removeprefix(WARNING), stacklevel=2)

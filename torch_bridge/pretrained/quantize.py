@@ -12,17 +12,16 @@ import numpy as np
 
 from roundel.arrays.qarray import QArray
 from roundel.formats.base import is_integer
-from roundel.formats.names import as_format
 from roundel.llm.calibration import read_windows
 from roundel.llm.pipeline import plan, quantize_model
 from roundel.llm.settings import Settings
 from roundel.rules import as_rules
 from torch_bridge.pretrained.convert import language_model
-from torch_bridge.pretrained.exports import Exports
+from torch_bridge.pretrained.exports import DEFAULT_FORMAT, Exports
 from torch_bridge.pretrained.files import check_length
-from torch_bridge.pretrained.folders import Store, Workspace
+from torch_bridge.pretrained.folders import Workspace
 from torch_bridge.pretrained.progress import Progress
-from torch_bridge.pretrained.report import Stopwatch, peak_memory_gib, write_errors, write_report
+from torch_bridge.pretrained.report import peak_memory_gib, write_errors, write_report
 from torch_bridge.pretrained.source import Source
 from torch_bridge.pretrained.writing import write_windows
 
@@ -32,7 +31,7 @@ HELD_OUT = 8
 
 def quantize_pretrained(
     name_or_folder: str | os.PathLike[str],
-    format: Any = "int4-g64",
+    format: Any = DEFAULT_FORMAT,
     *,
     out: str | os.PathLike[str],
     calibration: Any = None,
@@ -54,10 +53,11 @@ def quantize_pretrained(
     Args:
       name_or_folder: a hub name, or a folder with `config.json` and safetensors files.
       format: a format or its name, or rules such as `[("down_proj", None), ("*", "int3-g64")]`.
+        If it is left out of a run that writes GGUF, which has no "int4-g64", it is "int4-g32".
       out: the folder to make. It is complete or absent; the work is done in `OUT.unfinished`.
       calibration: a file, a hub data set, texts or tokens. With None, the model writes its own.
       column: the field of the calibration's records that holds the text, if it must be named.
-      samples: how many of the text's first windows are tuned on. A few more measure the errors.
+      samples: how many of the text's first windows calibrate. A few more measure the errors.
       seq_len: the tokens in a window.
       preset: "fast", "default", "best", or "nearest" for plain rounding.
       settings: values by name that replace the preset's.
@@ -65,14 +65,14 @@ def quantize_pretrained(
       overwrite: replace an earlier output. Nothing else is ever replaced.
       restart: discard an unfinished run.
       trust_remote_code: run code that comes with the model.
-      quiet: show no progress and no notes.
+      quiet: show no progress and no notes. Warnings go to Python's `warnings`.
 
     Returns:
       The report that is also written to `OUT/roundel.json`.
     """
-    rules = as_rules(format).map(lambda x: as_format(x) if isinstance(x, str) else x)
     tuning = Settings.from_dict({**Settings.preset(preset).to_dict(), **(settings or {})})
-    exports, workspace, watch = Exports(export), Workspace(out, overwrite), Stopwatch()
+    exports, workspace = Exports(export), Workspace(out, overwrite)
+    rules, watch = as_rules(format).map(exports.parse), workspace.watch
     _check_arguments(workspace, name_or_folder, calibration, column, samples, seq_len)
     samples, seq_len = int(samples), int(seq_len)
 
@@ -81,7 +81,9 @@ def quantize_pretrained(
         with watch("loading"):
             source = Source(name_or_folder, trust_remote_code)
             check_length(source.model.config, seq_len)
-            source.files.fetch()
+            rules = rules.map(lambda choice: exports.adapt(choice, source.config["dtype"]))
+            exports.check_early(source, rules)
+            source.files.fetch(progress.note)
             digest = source.files.digest()
         windows = None
         if calibration is not None:
@@ -99,11 +101,10 @@ def quantize_pretrained(
         progress.step("Checking each block against torch")
         with watch("converting"):
             model = language_model(source, seq_len)
-            rules = rules.map(lambda choice: exports.adapt(choice, source.config["dtype"]))
             layers = plan(model, seq_len, rules)
             if not layers:
                 raise ValueError("The rules skip every layer, so there is nothing to quantize.")
-            exports.check(source, layers)
+            export_notes = exports.check(source, layers)
         recipe = {
             "model_sha256": digest,
             "samples": samples,
@@ -114,19 +115,15 @@ def quantize_pretrained(
             "devices": f"{len(jax.local_devices())} x {jax.local_devices()[0].device_kind}",
             "layers": {key.replace("/", "."): str(layer.format) for key, layer in layers.items()},
         }
-        watch.add(workspace.begin(recipe, restart))
-        _announce(progress.note, source, exports)
-        if resumed := workspace.can_resume:
-            progress.note(f"Resuming from {workspace.folder.name}.")
-
-        def store(name: str) -> Store:
-            return Store(workspace.folder / name, lambda: workspace.record(watch.read()))
+        resumed = workspace.begin(recipe, restart, progress.note)
+        for note in _changes(source, exports) + export_notes:
+            progress.note(note)
 
         if windows is None and tuning.needs_data:
             with watch("calibration"):
                 count = samples + HELD_OUT
                 windows = write_windows(
-                    source, count, seq_len, tuning.seed, store("text"), progress
+                    source, count, seq_len, tuning.seed, workspace.store("text"), progress
                 )
         tokens, measured = _split(windows, samples, progress.note)
         with watch("quantizing"):
@@ -137,7 +134,7 @@ def quantize_pretrained(
                 rules,
                 tuning,
                 length=seq_len,
-                store=store("tuning"),
+                store=workspace.store("tuning"),
                 progress=progress,
                 notify=progress.note,
             )
@@ -149,7 +146,7 @@ def quantize_pretrained(
         held_out = 0 if windows is None else len(windows) - samples
         with workspace.publishing() as folder:
             with watch("exporting"):
-                written = exports.write(folder, source, result.weights)
+                written = exports.write(folder, source, result.weights, progress.note)
                 if result.errors:
                     write_errors(folder, result.errors, held_out > 0)
             errors = {n: {"error": e, "nearest_error": b} for n, (e, b) in result.errors.items()}
@@ -187,19 +184,23 @@ def _check_arguments(
                 )
 
 
-def _announce(note: Callable[[str], None], source: Source, exports: Exports) -> None:
-    for asked, used in exports.changes.items():
-        export = next(iter(exports.writers))
-        note(f"{asked} is tuned as {used}, whose scales {export} stores unchanged for this model.")
+def _changes(source: Source, exports: Exports) -> list[str]:
+    """Notes on where the output is not what was asked for."""
+    export = next(iter(exports.writers))
+    notes = [
+        f"{asked} becomes {used}, whose scales {export} stores unchanged for this model."
+        for asked, used in exports.changes.items()
+    ]
     if source.unused:
         some = ", ".join(source.unused[:3]) + " and more" * (len(source.unused) > 3)
-        note(f"The output leaves out tensors that the model does not use: {some}.")
+        notes.append(f"The output leaves out tensors that the model does not use: {some}.")
+    return notes
 
 
 def _split(
     windows: np.ndarray | None, samples: int, note: Callable[[str], None]
 ) -> tuple[Any, Any]:
-    """The windows to tune on, and those on which the errors are measured."""
+    """The windows to calibrate on, and those on which the errors are measured."""
     if windows is None:
         note("Nearest rounding reads no text. Give --calibration to have each block's error.")
         return None, None

@@ -11,6 +11,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from torch_bridge.pretrained.files import read_json
+
 VERSION = 1
 REPORT, TABLE, PLOT = "roundel.json", "roundel-errors.csv", "roundel-errors.png"
 
@@ -66,8 +68,17 @@ def write_report(folder: Path, report: dict[str, Any]) -> dict[str, Any]:
     return json.loads(text)
 
 
+def read_report(folder: Path) -> dict[str, Any] | None:
+    """None if the folder has no report: another file of that name, such as a config, is none."""
+    try:
+        report = read_json(folder / REPORT)
+    except (ValueError, FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return None
+    return report if {"model", "model_sha256", "exports"} <= report.keys() else None
+
+
 def write_errors(folder: Path, errors: Mapping[str, tuple[float, float]], held_out: bool) -> None:
-    """A table and a plot of each block's error, learned and rounded to nearest."""
+    """A table and a plot of each block's error, beside that of nearest rounding."""
     from matplotlib.figure import Figure  # Slow to import, and needs no screen.
     from matplotlib.ticker import MaxNLocator
 
@@ -77,12 +88,12 @@ def write_errors(folder: Path, errors: Mapping[str, tuple[float, float]], held_o
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.subplots()
     places = [int(name.rpartition(".")[2]) for name in errors]
-    learned, nearest = zip(*errors.values(), strict=True)
+    ours, nearest = zip(*errors.values(), strict=True)
     axes.plot(places, nearest, "o--", color="gray", label="nearest rounding")
-    axes.plot(places, learned, "o-", label="this checkpoint")
+    axes.plot(places, ours, "o-", label="this checkpoint")
     text = "held-out" if held_out else "calibration"
     axes.set(xlabel="block", ylabel=f"relative squared error on {text} text")
-    if min(*learned, *nearest) > 0:
+    if min(*ours, *nearest) > 0:
         axes.set_yscale("log")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(alpha=0.3)

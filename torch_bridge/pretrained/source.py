@@ -10,9 +10,10 @@ import accelerate
 import torch
 import transformers
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from torch_bridge.mismatches import raise_mismatches
-from torch_bridge.pretrained.files import ModelFiles
+from torch_bridge.pretrained.files import ModelFiles, why_not_causal
 
 _CAUSAL_MASKS = r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$"
 """Constants that older versions of transformers saved among the weights."""
@@ -107,8 +108,8 @@ class Source:
         if self.files.raw_config.get("quantization_config"):
             raise self.unsupported("it is quantized already")
         config = self.files.config
-        if getattr(config, "is_encoder_decoder", False):
-            raise self.unsupported("it is an encoder-decoder")
+        if reason := why_not_causal(config):
+            raise self.unsupported(reason)
         if config.get_text_config() is not config:
             raise self.unsupported("it has parts for other inputs than text")
         trusted = self.files.trust_remote_code
@@ -149,6 +150,10 @@ class Source:
                     continue
                 self._untied = True
             self.saved_names[name] = saved
+        rest = stored.keys() - self._keys.values()
+        self.unused = sorted(key for key in rest if not re.search(_CAUSAL_MASKS, key))
+        if self.unused or state.keys() - self._keys.keys():
+            self._check_task()
         raise_mismatches(
             f"The weights of {self.files.name} do not fit its config.json",
             {name: x.shape for name, x in state.items()},
@@ -159,8 +164,13 @@ class Source:
                 self._set(name, self.tensor(name).to(x.dtype, copy=True))
             elif (dtype := self.tensor(name).dtype).itemsize < 2 or not dtype.is_floating_point:
                 raise self.unsupported(f"it is quantized already ({name} is {dtype})")
-        rest = stored.keys() - self._keys.values()
-        self.unused = sorted(key for key in rest if not re.search(_CAUSAL_MASKS, key))
+
+    def _check_task(self) -> None:
+        """Refuse a decoder that was saved with another head than a language model's, or none."""
+        causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+        for name in self.files.raw_config.get("architectures") or ():
+            if name not in causal and hasattr(transformers, name):
+                raise self.unsupported(f"it was saved as {name}, which does not predict tokens")
 
 
 def _size(module: torch.nn.Module) -> int:

@@ -33,7 +33,7 @@ def write_windows(
     def advance(tokens: int) -> None:
         nonlocal done
         done += tokens
-        progress("Writing text; tuning follows", done, total)
+        progress("Writing calibration text", done, total)
 
     dtype = torch.float32 if source.size <= _LARGEST_IN_FLOAT32 else source.dtype
     names = source.parameters() if wanted else []

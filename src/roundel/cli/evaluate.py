@@ -25,10 +25,14 @@ def evaluate(
         typer.Option(help="The float model.", show_default="the one that the report names"),
     ] = None,
     kl: Annotated[bool, typer.Option(help="Also run the original, and compare.")] = True,
+    dtype: Annotated[
+        str,
+        typer.Option(help="float32, bfloat16 or float16. With auto, what each model loads in."),
+    ] = "auto",
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
-    """Give a checkpoint's float32 perplexity on a text, and its KL divergence from the original."""
+    """Give a checkpoint's perplexity on a text, and its KL divergence from the original."""
     result = bridge_module("evaluate").evaluate(
         checkpoint,
         text,
@@ -37,14 +41,16 @@ def evaluate(
         windows=windows,
         original=original,
         kl=kl,
+        dtype=dtype,
         trust_remote_code=trust_remote_code,
     )
     if as_json:
         typer.echo(json.dumps({"version": _JSON_VERSION, **result}, indent=1))
         return
     scope = f"{result['windows']} windows of {result['seq_len']} tokens"
-    typer.echo(f"perplexity      {result['perplexity']:.3f} on {scope}")
+    typer.echo(f"perplexity      {result['perplexity']:.3f} in {result['dtype']}, on {scope}")
     if result["original"] is not None:
-        typer.echo(f"the original's  {result['reference_perplexity']:.3f} ({result['original']})")
+        theirs = f"{result['reference_perplexity']:.3f} in {result['reference_dtype']}"
+        typer.echo(f"the original's  {theirs} ({result['original']})")
         typer.echo(f"KL divergence   {result['kl']:.4g} nats a token")
         typer.echo(f"same top token  {result['agreement']:.1%}")

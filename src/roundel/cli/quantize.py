@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from roundel.cli.pretrained import TEXT_HELP, Column, TrustRemoteCode, bridge_module
+from roundel.export.layers import WARNING
 from roundel.spelling import plain_name
 
 _RULE_HELP = (
@@ -21,17 +22,24 @@ _EXPORT_HELP = "compressed-tensors, gguf or dequantized. Repeat it, or separate 
 
 
 def quantize(
+    context: typer.Context,
     model: Annotated[str, typer.Argument(help="A hub name, or a model's folder.")],
     out: Annotated[Path, typer.Option(help="The folder to make.")],
     format: Annotated[
-        str, typer.Option("--format", "-f", help="Such as int3-g64, mxfp4 or nvfp4.")
+        str,
+        typer.Option(
+            "--format",
+            "-f",
+            help="Such as int3-g64, mxfp4 or nvfp4.",
+            show_default="int4-g64, or int4-g32 with GGUF",
+        ),
     ] = "int4-g64",
     rule: Annotated[list[str] | None, typer.Option(help=_RULE_HELP)] = None,
     calibration: Annotated[
         str | None, typer.Option(help=TEXT_HELP, show_default="the model writes its own")
     ] = None,
     column: Column = None,
-    samples: Annotated[int, typer.Option(min=1, help="The text's first windows to tune on.")] = 128,
+    samples: Annotated[int, typer.Option(min=1, help="The text's first windows to use.")] = 128,
     seq_len: Annotated[int, typer.Option(min=2, help="Tokens a window.")] = 256,
     preset: Annotated[
         str | None, typer.Option(help="fast, default, best or nearest.", show_default="default")
@@ -66,6 +74,9 @@ def quantize(
     }
     if config:
         settings = Settings.from_file(config).to_dict() | settings
+    source = context.get_parameter_source("format")
+    if source is not None and source.name == "DEFAULT":
+        format = bridge_module("exports").DEFAULT_FORMAT
     try:
         report = bridge_module("quantize").quantize_pretrained(
             model,
@@ -123,3 +134,7 @@ def _show(report: dict[str, Any], out: Path) -> None:
             f"{export['bits_per_weight']:.2f} bits a quantized weight, "
             f"{export['whole_model_bits_per_weight']:.2f} over the whole model."
         )
+    # By now, those from before the work have scrolled away.
+    for note in report["notes"]:
+        if note.startswith(WARNING):
+            typer.echo(note, err=True)

@@ -11,8 +11,11 @@ import numpy as np
 
 from roundel.arrays.qarray import QArray
 from roundel.export.layers import (
+    UNKNOWN,
     USE_DEQUANTIZED,
+    WARNING,
     Layer,
+    Origin,
     Tensors,
     dtype_of,
     grouped_axis,
@@ -28,6 +31,8 @@ from roundel.formats.scaled import NVFP4, Int
 _INT, _MXFP4, _NVFP4 = "pack-quantized", "mxfp4-pack-quantized", "nvfp4-pack-quantized"
 # A tied head has no tensor to take its name from, but it is always a child of the model itself.
 _HEAD = ["lm_head", r"re:[^.]+$"]
+_IN_BLOCK = re.compile(r"\.\d+\..+\.weight$")
+_FUSED_IN_VLLM = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
 class _Scheme(NamedTuple):
@@ -49,12 +54,43 @@ def adapt(format: Format, model_dtype: str) -> Format:
     return format
 
 
-def check(layers: Mapping[str, Layer], config: Mapping[str, Any], tokenizer: Any = None) -> None:
-    """Raise a ValueError, with the layer's name, for what this export cannot hold."""
-    _groups(layers)
+def check_format(name: str, format: Format) -> None:
+    """Raise a ValueError, with the layer's name, for a format that this export cannot hold."""
+    _packing(name, format)
 
 
-def write(folder: Path, config: Mapping[str, Any], tensors: Tensors, tokenizer: Any = None) -> int:
+def check(
+    layers: Mapping[str, Layer],
+    config: Mapping[str, Any],
+    tokenizer: Any = None,
+    origin: Origin = UNKNOWN,
+) -> list[str]:
+    """Raise a ValueError for what this export cannot hold. Returns what would load otherwise."""
+    groups, dtype = _groups(layers), dtype_of(config)
+    loaded = _loaded_dtype(groups, dtype)
+    notes = _unfusable(groups, layers, origin)
+    if loaded != dtype:
+        notes.append(
+            f"{WARNING}The model is {dtype}, but its compressed-tensors checkpoint runs in "
+            f"{loaded}, the only dtype that FP4 unpacks to. That can cost more than the format "
+            "does: compare roundel eval with and without --dtype float32. An integer format or "
+            "the dequantized export avoids it."
+        )
+    scale_dtypes = {x.format.scale_dtype for x in layers.values() if isinstance(x.format, Int)}
+    for wider in sorted(x for x in scale_dtypes if jnp.finfo(x).nmant > jnp.finfo(loaded).nmant):
+        notes.append(
+            f"Loading the compressed-tensors checkpoint rounds {wider} scales to {loaded}."
+        )
+    return notes
+
+
+def write(
+    folder: Path,
+    config: Mapping[str, Any],
+    tensors: Tensors,
+    tokenizer: Any = None,
+    origin: Origin = UNKNOWN,
+) -> int:
     """Write the weights and `config.json`, and return the bytes of the quantized layers."""
     dtype = dtype_of(config)
     quantized: dict[str, QArray] = {}
@@ -77,35 +113,71 @@ def write(folder: Path, config: Mapping[str, Any], tensors: Tensors, tokenizer: 
     write_shards(folder, layers())
     groups = _groups(quantized)
     packings = {scheme.packing for scheme in groups}
+    is_uniform = len(groups) == 1 and not any(_IN_BLOCK.search(f"{x}.weight") for x in floats)
     description: dict[str, Any] = {
         "quant_method": "compressed-tensors",
         "format": min(packings) if len(packings) == 1 else "mixed-precision",
         "quantization_status": "compressed",
-        "config_groups": _config_groups(groups, quantized),
+        "config_groups": _config_groups(groups, quantized, by_class=is_uniform),
         "ignore": list(dict.fromkeys(floats + _HEAD)),
     }
     if any(scheme.transposed for scheme in groups):
         # Only a Linear can stay compressed. With this, transformers unpacks as it loads.
         description["dequantize"] = True
-    elif packings != {_INT}:
-        dtype = "bfloat16"  # FP4 always unpacks to it, so a model in another dtype would not run.
-    write_config(folder, config, dtype=dtype, quantization_config=description)
+    write_config(
+        folder, config, dtype=_loaded_dtype(groups, dtype), quantization_config=description
+    )
     return sum(sizes)
+
+
+def _loaded_dtype(groups: Mapping[_Scheme, list[str]], model_dtype: str) -> str:
+    """A packed FP4 layer unpacks to bfloat16, so a model in another dtype would not run."""
+    has_fp4 = any(scheme.packing != _INT and not scheme.transposed for scheme in groups)
+    return "bfloat16" if has_fp4 else model_dtype
+
+
+def _unfusable(
+    groups: Mapping[_Scheme, list[str]], layers: Mapping[str, Layer], origin: Origin
+) -> list[str]:
+    """A warning for each kind of layer that vLLM fuses, if the parts differ in any block."""
+    schemes = {name: scheme for scheme, names in groups.items() for name in names}
+    present = {*layers, *origin.tensor_names}
+    parents = dict.fromkeys(name.rsplit(".", 2)[0] for name in layers)
+    warnings = []
+    for parts in _FUSED_IN_VLLM:
+        for parent in parents:
+            names = {p: name for p in parts if (name := f"{parent}.{p}.weight") in present}
+            if len({schemes.get(name) for name in names.values()}) > 1:
+                formats = ", ".join(
+                    f"{part} is {layers[name].format if name in layers else 'skipped'}"
+                    for part, name in names.items()
+                )
+                warnings.append(
+                    f"{WARNING}vLLM will not load this checkpoint, though transformers will. It "
+                    f"fuses {', '.join(parts)} into one layer, and in {parent}, {formats}. For "
+                    "vLLM, give them one rule."
+                )
+                break
+    return warnings
+
+
+def _packing(name: str, format: Format) -> str:
+    if isinstance(format, Int) and isinstance(format.group, int | str) and format.bits <= 8:
+        return _INT
+    if is_mxfp4(format):
+        return _MXFP4
+    if format == NVFP4():
+        return _NVFP4
+    raise ValueError(
+        f"compressed-tensors cannot hold {name} in {format}. Use int2 to int8 in groups or by "
+        f"channel, mxfp4 or nvfp4, {USE_DEQUANTIZED}"
+    )
 
 
 def _scheme(name: str, layer: Layer) -> _Scheme:
     format = layer.format
-    has_runs = isinstance(format, Int) and isinstance(format.group, int | str)
-    if has_runs and format.bits <= 8:
-        packing = _INT
-    elif is_mxfp4(format) or format == NVFP4():
-        packing = _MXFP4 if is_mxfp4(format) else _NVFP4
-    else:
-        raise ValueError(
-            f"compressed-tensors cannot hold {name} in {format}. Use int2 to int8 in groups or by "
-            f"channel, mxfp4 or nvfp4, {USE_DEQUANTIZED}"
-        )
-    if not re.search(r"\.\d+\..+\.weight$", name):
+    packing = _packing(name, format)
+    if not _IN_BLOCK.search(name):
         raise ValueError(
             f"{name} is not the weight of a linear layer in a block, which is all that this "
             f"export packs. Skip it with a rule, {USE_DEQUANTIZED}"
@@ -138,8 +210,13 @@ def _groups(layers: Mapping[str, Layer]) -> dict[_Scheme, list[str]]:
 
 
 def _config_groups(
-    groups: Mapping[_Scheme, list[str]], layers: Mapping[str, Layer]
+    groups: Mapping[_Scheme, list[str]], layers: Mapping[str, Layer], by_class: bool
 ) -> dict[str, Any]:
+    """Each group lists its layers by name, unless one group takes every layer in the blocks.
+
+    vLLM matches a fused layer by its class before it tries the names of its parts, so a class
+    would take layers from the other groups.
+    """
     described: dict[str, Any] = {}
     for scheme, names in groups.items():
         weights: dict[str, Any] = {
@@ -159,11 +236,9 @@ def _config_groups(
         if scheme.packing != _INT:
             is_mx = scheme.packing == _MXFP4
             weights["scale_dtype"] = "torch.uint8" if is_mx else "torch.float8_e4m3fn"
-        # A name outranks a class, so the commonest scheme takes the layers that no other names.
-        by_class = ["Conv1D" if scheme.transposed else "Linear"]
-        by_name = [name.removesuffix(".weight") for name in names]
+        classes = ["Conv1D" if scheme.transposed else "Linear"]
         described[f"group_{len(described)}"] = {
-            "targets": by_name if described else by_class,
+            "targets": classes if by_class else [n.removesuffix(".weight") for n in names],
             "format": scheme.packing,
             "weights": weights,
             "input_activations": None,

@@ -1,4 +1,4 @@
-"""One GGUF file for llama.cpp, which holds the codes and scales that were learned."""
+"""One GGUF file for llama.cpp, which holds the codes and scales unchanged."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,10 +11,13 @@ from gguf import LlamaFileType as FileType
 
 from roundel.arrays.qarray import QArray
 from roundel.export.gguf_architecture import Architecture
+from roundel.export.gguf_sampling import add_sampling
 from roundel.export.gguf_vocabulary import add_vocabulary
 from roundel.export.layers import (
+    UNKNOWN,
     USE_DEQUANTIZED,
     Layer,
+    Origin,
     Tensors,
     grouped_axis,
     is_mxfp4,
@@ -25,6 +28,7 @@ from roundel.formats.base import Format
 from roundel.formats.scaled import Int
 
 FILE_NAME = "model.gguf"
+DEFAULT_FORMAT = "int4-g32"
 _BLOCK = 32
 _INT_TYPES = {(4, True): Type.Q4_0, (4, False): Type.Q4_1, (8, True): Type.Q8_0}
 _FLOAT_TYPES = {"float16": Type.F16, "bfloat16": Type.BF16}
@@ -41,19 +45,36 @@ def adapt(format: Format, model_dtype: str) -> Format:
     return format
 
 
-def check(layers: Mapping[str, Layer], config: Mapping[str, Any], tokenizer: Any) -> None:
-    """Raise a ValueError for a layer, a model or a tokenizer that llama.cpp would get wrong."""
+def check_format(name: str, format: Format) -> None:
+    """Raise a ValueError, with the layer's name, for a format that GGUF has no type for."""
+    _format_type(name, format)
+
+
+def check(
+    layers: Mapping[str, Layer],
+    config: Mapping[str, Any],
+    tokenizer: Any,
+    origin: Origin = UNKNOWN,
+) -> list[str]:
+    """Raise a ValueError for what llama.cpp would get wrong. Returns what the file leaves out."""
     architecture = Architecture(config)
     for name, layer in layers.items():
         architecture.name_of(name)
         _quantized_type(name, layer)
-    _described(None, architecture, tokenizer)
+    return _describe(gguf.GGUFWriter(None, architecture.name), architecture, tokenizer, origin)
 
 
-def write(folder: Path, config: Mapping[str, Any], tensors: Tensors, tokenizer: Any) -> int:
+def write(
+    folder: Path,
+    config: Mapping[str, Any],
+    tensors: Tensors,
+    tokenizer: Any,
+    origin: Origin = UNKNOWN,
+) -> int:
     """Write `model.gguf`, and return the bytes of the quantized layers."""
     architecture = Architecture(config)
-    writer = _described(folder / FILE_NAME, architecture, tokenizer)
+    writer = gguf.GGUFWriter(folder / FILE_NAME, architecture.name)
+    _describe(writer, architecture, tokenizer, origin)
     names = {architecture.name_of(name): name for name in untied(config, tensors)}
     extras = architecture.extra_tensors()
 
@@ -83,17 +104,22 @@ def write(folder: Path, config: Mapping[str, Any], tensors: Tensors, tokenizer: 
     return sum(sizes.values())
 
 
-def _described(path: Path | None, architecture: Architecture, tokenizer: Any) -> gguf.GGUFWriter:
-    """A writer that has the metadata, and has not touched the disk."""
-    writer = gguf.GGUFWriter(path, architecture.name)
+def _describe(
+    writer: gguf.GGUFWriter, architecture: Architecture, tokenizer: Any, origin: Origin
+) -> list[str]:
+    """Give the writer the metadata, without touching the disk. Returns notes on what it lacks."""
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    architecture.describe(writer)
-    add_vocabulary(writer, tokenizer, architecture.config)
-    return writer
+    if origin.name:
+        writer.add_name(origin.name)
+    return [
+        *architecture.describe(writer),
+        *add_vocabulary(writer, tokenizer, architecture.config, origin),
+        *add_sampling(writer, origin.generation, architecture.context),
+    ]
 
 
-def _quantized_type(name: str, layer: Layer) -> Type:
-    format, kind = layer.format, None
+def _format_type(name: str, format: Format) -> Type:
+    kind = None
     if is_mxfp4(format):
         kind = Type.MXFP4
     elif isinstance(format, Int) and (format.group, format.scale_dtype) == (_BLOCK, "float16"):
@@ -103,6 +129,11 @@ def _quantized_type(name: str, layer: Layer) -> Type:
             f"GGUF cannot hold {name} in {format}. Use int4-g32 (Q4_0), int4-g32-asym (Q4_1), "
             f"int8-g32 (Q8_0) or mxfp4, {USE_DEQUANTIZED}"
         )
+    return kind
+
+
+def _quantized_type(name: str, layer: Layer) -> Type:
+    kind = _format_type(name, layer.format)
     if grouped_axis(name, layer) != 1:
         raise ValueError(f"{name} has groups along its outputs. Quantize it with axis=-1.")
     return kind

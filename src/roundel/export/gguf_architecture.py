@@ -54,13 +54,14 @@ class Architecture:
         if self.name == "qwen3" and config.get("attention_bias"):
             _refuse("a qwen3 model with attention_bias")
         self._read_rope()
-
-    def describe(self, writer: gguf.GGUFWriter) -> None:
-        config = self.config
+        self.longest = config["max_position_embeddings"]
         # llama.cpp slides no window in these models. Up to the window's length, none is needed.
-        slides = config.get("use_sliding_window", True) and config.get("sliding_window")
-        longest = config["max_position_embeddings"]
-        writer.add_context_length(min(slides or longest, longest))
+        self.context = min(self._window() or self.longest, self.longest)
+
+    def describe(self, writer: gguf.GGUFWriter) -> list[str]:
+        """Record the sizes and settings. Returns a note if the context is cut."""
+        config = self.config
+        writer.add_context_length(self.context)
         writer.add_vocab_size(config["vocab_size"])
         writer.add_block_count(config["num_hidden_layers"])
         writer.add_embedding_length(config["hidden_size"])
@@ -77,6 +78,12 @@ class Architecture:
             writer.add_rope_scaling_factor(self.rope["factor"])
         if self.scaling == "yarn":
             writer.add_rope_scaling_orig_ctx_len(self.rope["original_max_position_embeddings"])
+        if self.context == self.longest:
+            return []
+        return [
+            f"The GGUF declares a context of {self.context} tokens, not {self.longest}: that is "
+            "the model's attention window, which llama.cpp does not slide."
+        ]
 
     def extra_tensors(self) -> dict[str, np.ndarray]:
         """Llama 3's scaling, which llama.cpp takes as a divisor for each rotary frequency."""
@@ -103,6 +110,13 @@ class Architecture:
         if self.name != "llama" or not re.search(r"\.[qk]_proj\.", name):
             return rows
         return rows.reshape(-1, 2, self.head_size // 2, *rows.shape[1:]).swapaxes(1, 2).ravel()
+
+    def _window(self) -> int | None:
+        """The attention window, if any layer uses one. Configs often name one that none does."""
+        config = self.config
+        has_sliding_layer = "sliding_attention" in (config.get("layer_types") or ())
+        slides = has_sliding_layer or config["model_type"] == "mistral"
+        return config.get("sliding_window") if slides else None
 
     def _read_rope(self) -> None:
         config = self.config

@@ -1,4 +1,4 @@
-"""A transformers tokenizer as GGUF metadata, from which llama.cpp builds its own."""
+"""A model's tokenizer as GGUF metadata, from which llama.cpp builds its own."""
 
 import json
 import re
@@ -7,6 +7,8 @@ from typing import Any, NoReturn
 
 import gguf
 from gguf import TokenType
+
+from roundel.export.layers import WARNING, Origin
 
 
 def _llama3_pattern(numbers: str) -> str:
@@ -29,11 +31,14 @@ _SPACE = "\u2581"
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 
 
-def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Any, config: Mapping[str, Any]) -> None:
-    """Describe the tokenizer, or raise if llama.cpp has none that works the same way."""
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        _refuse("it has no tokenizer.json")
-    description = json.loads(tokenizer.backend_tokenizer.to_str())
+def add_vocabulary(
+    writer: gguf.GGUFWriter, tokenizer: Any, config: Mapping[str, Any], origin: Origin
+) -> list[str]:
+    """Describe the tokenizer, or raise if llama.cpp has none that works the same way.
+
+    Returns a warning if there are more stop tokens than GGUF has keys for.
+    """
+    description = _description(tokenizer, origin)
     model, size = description["model"], config["vocab_size"]
     if model["type"] != "BPE" or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
         _refuse(f"it is {model['type']}, and neither byte-level BPE nor SentencePiece's BPE")
@@ -57,12 +62,34 @@ def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Any, config: Mapping[str,
         _add_byte_level(writer, model, steps)
     else:
         _add_sentencepiece(writer, model, steps, dict(zip(tokens, kinds, strict=True)))
-    _add_special_tokens(writer, tokenizer, config)
     template = tokenizer.chat_template
     if isinstance(template, Mapping):
         template = [{"name": name, "template": text} for name, text in template.items()]
     if template:
         writer.add_chat_template(template)
+    if unmarked := _add_special_tokens(writer, tokenizer, config, origin.generation):
+        names = ", ".join(f"{tokens[index]} ({index})" for index in unmarked)
+        return [
+            f"{WARNING}GGUF holds three stop tokens, so llama.cpp may not stop at {names}. "
+            "Give it the rest as stop strings."
+        ]
+    return []
+
+
+def _description(tokenizer: Any, origin: Origin) -> dict[str, Any]:
+    """The tokenizer's steps and tokens, in the present layout of a `tokenizer.json`.
+
+    Transformers rebuilds the steps from the tokenizer's class, and may so lose some that the
+    model was trained with. The file's come first, then; transformers only adds tokens.
+    """
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        _refuse("it has no tokenizer.json")
+    backend = tokenizer.backend_tokenizer
+    rebuilt = json.loads(backend.to_str())
+    if origin.tokenizer_file is None:
+        return rebuilt
+    saved = json.loads(type(backend).from_file(str(origin.tokenizer_file)).to_str())
+    return saved | {"added_tokens": saved["added_tokens"] + rebuilt["added_tokens"]}
 
 
 def _steps(step: dict[str, Any] | None) -> list[dict[str, Any]]:
@@ -133,22 +160,34 @@ def _add_sentencepiece(
     writer.add_add_space_prefix(adds_space)
 
 
-def _add_special_tokens(writer: gguf.GGUFWriter, tokenizer: Any, config: Mapping[str, Any]) -> None:
+def _add_special_tokens(
+    writer: gguf.GGUFWriter,
+    tokenizer: Any,
+    config: Mapping[str, Any],
+    generation: Mapping[str, Any],
+) -> list[int]:
+    """Returns the stop tokens that are left without a key."""
+
     def known(*ids: Any) -> list[int]:
         flat = [each for entry in ids for each in (entry if isinstance(entry, list) else [entry])]
-        valid = (each for each in flat if each is not None and 0 <= each < config["vocab_size"])
+        valid = (
+            each for each in flat if isinstance(each, int) and 0 <= each < config["vocab_size"]
+        )
         return list(dict.fromkeys(valid))
 
-    ends = known(tokenizer.eos_token_id, config.get("eos_token_id"))
+    def named(key: str) -> list[int]:
+        return known(getattr(tokenizer, key), generation.get(key), config.get(key))
+
+    ends = named("eos_token_id")
     # Left unset, the start would be a fixed id of llama.cpp's choosing.
-    starts = known(tokenizer.bos_token_id, config.get("bos_token_id"), ends)
+    starts = known(named("bos_token_id"), ends)
     ids = {
         writer.add_bos_token_id: starts,
         writer.add_eos_token_id: ends,
         writer.add_eot_token_id: ends[1:],
         writer.add_eom_token_id: ends[2:],
         writer.add_unk_token_id: known(tokenizer.unk_token_id),
-        writer.add_pad_token_id: known(tokenizer.pad_token_id),
+        writer.add_pad_token_id: named("pad_token_id"),
     }
     for add, choices in ids.items():
         if choices:
@@ -160,6 +199,7 @@ def _add_special_tokens(writer: gguf.GGUFWriter, tokenizer: Any, config: Mapping
         _refuse("it frames a text with other tokens than its start and its end")
     writer.add_add_bos_token(has_start)
     writer.add_add_eos_token(has_end)
+    return ends[3:]
 
 
 def _refuse(why: str) -> NoReturn:

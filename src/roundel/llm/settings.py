@@ -21,7 +21,8 @@ class Settings(Config):
     """How a language model is quantized. docs/llm-accuracy.md explains the stages.
 
     Attributes:
-      method: "nearest" rounds plainly, and reads no data.
+      method: "learned" solves for each block's codes in closed form, with no gradient steps.
+        "nearest" rounds plainly, and reads no data.
       seed: chooses the probe's noise and the altered windows.
       batch_size: the windows that pass through a block at once.
       probe_size: the tokens that measure what each layer's errors cost, over the model's width.

@@ -6,8 +6,10 @@ import shutil
 import subprocess
 import sys
 
+import gguf
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers as hf
 from safetensors.torch import load_file
@@ -36,7 +38,7 @@ def test_quantize_then_eval(command, line, llama, text, tmp_path):
         "--samples 8 --config run.yaml --set Model-Steps=2 --export compressed-tensors,dequantized"
     )
     printed, out = command(f"{line} -f int3-g16 --calibration {text} {options}"), tmp_path / "out"
-    assert "int3-g16 is tuned as int3-g16-bf16" in command.errors
+    assert "int3-g16 becomes int3-g16-bf16" in command.errors
     report = report_in(out)
     assert report["settings"]["model_steps"] == 2 and report["held_out_windows"] == 8
     assert report["bits_per_weight"] == 3 + 16 / 16 and "4.00 bits a quantized weight" in printed
@@ -57,7 +59,7 @@ def test_quantize_then_eval(command, line, llama, text, tmp_path):
     assert [row["block"] for row in rows] == ["model.layers.0", "model.layers.1"]
     assert float(rows[0]["error"]) == pytest.approx(float(error), rel=1e-3)
 
-    scoring = f"--text {text} --seq-len {tiny.LENGTH} --windows 3"
+    scoring = f"--text {text} --seq-len {tiny.LENGTH} --windows 3 --dtype float32"
     with torch.no_grad():
         tokens = torch.tensor(first_windows(3))
         before, after = (model(tokens, labels=tokens) for model in (original, loaded))
@@ -83,12 +85,58 @@ def test_eval_scores_each_export_like_its_decoded_values(
     written = report["exports"]
     assert written[export]["bits_per_weight"] == report["bits_per_weight"] == bits
     packed, plain = (
-        json.loads(command(f"eval out/{each['path']} --text {text} --windows 2 --json"))
+        json.loads(
+            command(f"eval out/{each['path']} --text {text} --windows 2 --dtype float32 --json")
+        )
         for each in written.values()
     )
     assert packed["seq_len"] == 64 and plain["kl"] > 1e-3
     for measure in "perplexity", "kl":
         assert packed[measure] == pytest.approx(plain[measure], rel=1e-4)
+
+
+def test_eval_scores_what_loads_and_a_change_of_dtype_is_warned_of(command, text, tmp_path):
+    model = tiny.save(tmp_path / "half", dtype=torch.float16, num_hidden_layers=1)
+    command(f"quantize {model} --out out --seq-len 4 --preset nearest -f nvfp4")
+    assert "Warning: The model is float16, but" in command.errors
+    result = json.loads(command(f"eval out --text {text} --seq-len 16 --windows 1 --json"))
+    tokens = torch.tensor(first_windows(1))
+    for folder, prefix, dtype in (
+        (tmp_path / "out", "", "bfloat16"),
+        (model, "reference_", "float16"),
+    ):
+        with torch.no_grad():
+            loss = hf.AutoModelForCausalLM.from_pretrained(folder)(tokens, labels=tokens).loss
+        assert result[f"{prefix}perplexity"] == pytest.approx(float(loss.exp()), rel=1e-5)
+        assert result[f"{prefix}dtype"] == dtype
+    assert "Did you mean 'float32'" in command(f"eval out --text {text} --dtype flaot32", 2)
+
+
+def test_eval_refuses_models_whose_tokens_see_later_ones(command, text, tmp_path):
+    tiny.save(tmp_path / "bert", "bert", intermediate_size=8)
+    assert "it is an encoder (bert)" in command(f"eval bert --text {text}", 2)
+    tiny.save(tmp_path / "gemma", "gemma3", use_bidirectional_attention=True)
+    assert "see later ones" in command(f"eval gemma --text {text} --windows 1", 2)
+
+
+def test_gguf_has_a_default_format_and_what_the_models_files_say(command, llama, tmp_path):
+    model = shutil.copytree(llama, tmp_path / "Tiny-Chat")
+    (model / "generation_config.json").write_text('{"eos_token_id": [0, 258], "num_beams": 2}')
+    words = tokenizers.Tokenizer.from_file(str(model / "tokenizer.json"))
+    steps = [tokenizers.pre_tokenizers.Digits(True), words.pre_tokenizer]
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(steps)
+    words.save(str(model / "tokenizer.json"))
+    command("quantize Tiny-Chat --out out --seq-len 4 --preset nearest --export gguf")
+    assert "no place for num_beams=2" in command.errors
+    assert set(report_in(tmp_path / "out")["layers"].values()) == {"int4-g32"}
+    fields = gguf.GGUFReader(tmp_path / "out/model.gguf").fields
+    keys = "general.name", "tokenizer.ggml.pre", "tokenizer.ggml.eot_token_id"
+    assert [fields[key].contents() for key in keys] == ["Tiny-Chat", "smollm", 258]
+
+
+def test_a_format_that_an_export_lacks_is_refused_before_converting(command, line, monkeypatch):
+    monkeypatch.delattr(quantize, "language_model")
+    assert "GGUF cannot hold model.layers.0." in command(f"{line} -f int4-g64 --export gguf", 2)
 
 
 def test_eval_refuses_an_original_that_has_changed(command, llama, text, tmp_path):
@@ -102,10 +150,11 @@ def test_eval_refuses_an_original_that_has_changed(command, llama, text, tmp_pat
 
 
 def test_rules_give_layers_their_own_formats_or_skip_them(command, line, llama, tmp_path):
-    rules = "--rule layers.0=skip --rule down_proj=int8-channel"
+    rules = "--rule layers.0=skip --rule up_proj=int8-channel"
     command(f"{line} --preset nearest -f int3-g16 {rules}")
+    assert "gate_proj is int3-g16-bf16, up_proj is int8-channel-bf16" in command.errors
     layers = report_in(tmp_path / "out")["layers"]
-    assert layers.pop("model.layers.1.mlp.down_proj.weight") == "int8-channel-bf16"
+    assert layers.pop("model.layers.1.mlp.up_proj.weight") == "int8-channel-bf16"
     assert len(layers) == 6 and set(layers.values()) == {"int3-g16-bf16"}
     before, after = (load_file(f / "model.safetensors") for f in (llama, tmp_path / "out"))
     assert all(after[name].equal(x) for name, x in before.items() if ".layers.0." in name)

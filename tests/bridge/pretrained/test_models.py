@@ -158,6 +158,10 @@ UNSUPPORTED = {
         f, "mixtral", num_key_value_heads=1, intermediate_size=8
     ),
     "encoder-decoder": lambda f: hf.T5Config().save_pretrained(f),
+    "it is an encoder": lambda f: hf.BertConfig().save_pretrained(f),
+    "saved as LlamaForSequenceClassification": lambda f: hf.LlamaForSequenceClassification(
+        hf.AutoConfig.from_pretrained(f)
+    ).save_pretrained(f),
     "not a causal language model": lambda f: hf.ViTConfig().save_pretrained(f),
     "other inputs than text": lambda f: hf.Gemma3Config().save_pretrained(f),
     "not causal": lambda f: tiny.save(f, "gemma3", use_bidirectional_attention=True),

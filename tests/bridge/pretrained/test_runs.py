@@ -1,7 +1,9 @@
 """Long runs: resuming, and what may happen to the output folder."""
 
 import errno
+import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,11 +11,13 @@ import torch
 
 from tests.bridge.pretrained import tiny
 from torch_bridge import quantize_pretrained
-from torch_bridge.pretrained import exports, folders, writing
+from torch_bridge.pretrained import exports, folders, pieces, writing
 from torch_bridge.pretrained.progress import Progress, TimeLeft
+from torch_bridge.pretrained.report import files_in
 from torch_bridge.pretrained.source import Source
 
 FULL_DISK = OSError(errno.ENOSPC, "No space left on device")
+RELEASED = Path(__file__).parents[2] / "released/v0.1.0/quantizing.unfinished"
 
 
 @pytest.fixture
@@ -36,9 +40,9 @@ class Saves:
 
     def __init__(self, monkeypatch, stop_at=None, error=KeyboardInterrupt):
         self.names, self.stop_at, self.error = [], stop_at, error
-        monkeypatch.setattr(folders, "save", self)
+        monkeypatch.setattr(pieces, "save", self)
 
-    def __call__(self, path, value, save=folders.save):
+    def __call__(self, path, value, save=pieces.save):
         self.names.append(path.stem)
         if len(self.names) - 1 == self.stop_at:
             raise self.error
@@ -101,16 +105,80 @@ def test_only_the_same_run_resumes_after_a_kill_during_the_export(
     for message, change in changes.items():
         with pytest.raises(ValueError, match=f"{message}.*--restart"):
             run(**change)
-    shutil.copytree(tmp_path / "out.unfinished", tmp_path / "again.unfinished")
 
     saves = Saves(monkeypatch)
     assert run()["resumed"] and not [name for name in saves.names if name.startswith("block")]
     assert weights(tmp_path / "out") == weights(tmp_path / "whole")
-    (tmp_path / "again.unfinished/tuning/block-0.safetensors").write_text("damaged")
-    with pytest.raises(ValueError, match=r"block-0.*--restart"):
-        run("again")
-    assert not run("again", restart=True)["resumed"]
-    assert weights(tmp_path / "again") == weights(tmp_path / "whole")
+
+
+def stopped(run, monkeypatch, out, before, **changes):
+    """Leave an unfinished run that was about to store the piece `before`."""
+
+    def save(path, value, save=pieces.save):
+        if path.stem == before:
+            raise KeyboardInterrupt
+        save(path, value)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(pieces, "save", save)
+        run(out, **changes)
+
+
+def zero_the_end(path):
+    path.write_bytes(path.read_bytes()[:-200] + bytes(200))
+
+
+def test_a_damaged_or_missing_piece_is_done_again(run, tmp_path, monkeypatch):
+    run("whole", calibration=None)
+    stopped(run, monkeypatch, "stopped", "block-1", calibration=None)
+    damages = {
+        "tuning/block-0": zero_the_end,
+        "tuning/sensitivity-1": Path.unlink,
+        "text/text-0": lambda path: shutil.copy(path.parents[1] / "roundel-run.json", path),
+    }
+    for number, (piece, damage) in enumerate(damages.items()):
+        folder = shutil.copytree(tmp_path / "stopped.unfinished", tmp_path / f"{number}.unfinished")
+        damage(folder / f"{piece}.safetensors")
+        report = run(str(number), calibration=None)
+        assert f"done again: {piece}.safetensors." in report["notes"][1] and report["resumed"]
+        assert weights(tmp_path / str(number)) == weights(tmp_path / "whole")
+
+
+def test_a_piece_that_changes_during_the_run_is_not_used(tmp_path):
+    store = pieces.Store(tmp_path, "tuning", {}, lambda: None)
+    store["block-0"] = {"x": np.ones(100, np.float32)}
+    zero_the_end(tmp_path / "tuning/block-0.safetensors")
+    with pytest.raises(ValueError, match="Repeat the command"):
+        store["block-0"]
+
+
+def test_restarting_and_finishing_leave_the_users_files(run, tmp_path, monkeypatch):
+    stopped(run, monkeypatch, "out", "block-1")
+    folder = tmp_path / "out.unfinished"
+    mine = ["log.txt", "output/log.txt", "tuning/mine.safetensors"]
+    for name in [*mine, "tuning/.block-1.safetensors.77.partial"]:
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text("mine")
+    for damaged in '{"version": 2}', "{":
+        (folder / "roundel-run.json").write_text(damaged)
+        with pytest.raises(ValueError, match=r"damaged.*--restart"):
+            run()
+    assert not run(restart=True)["resumed"]
+    assert files_in(folder) == mine
+
+
+def test_a_run_that_the_first_release_left_resumes(run, llama, tmp_path, monkeypatch):
+    """It is `run()`, in float32, stopped before block-1."""
+    record = shutil.copytree(RELEASED, tmp_path / "out.unfinished") / "roundel-run.json"
+    stored = json.loads(record.read_text())
+    # The model's config names the version of transformers that saved it.
+    stored["recipe"]["model_sha256"] = Source(llama).files.digest()
+    record.write_text(json.dumps(stored))
+    saves = Saves(monkeypatch)
+    report = run(settings={"model_steps": 2, "precision": "float32"})
+    assert report["resumed"] and "no checksums" in report["notes"][1]
+    assert set(saves.names) == {"block-1", "scales"}
+    assert all(block["error"] < block["nearest_error"] for block in report["blocks"].values())
 
 
 def test_a_second_run_on_one_folder_is_refused(nearest, tmp_path):
@@ -134,6 +202,10 @@ def test_only_an_earlier_output_is_overwritten_and_only_when_asked(nearest, tmp_
     with pytest.raises(FileExistsError, match=r"would delete mine\.txt"):
         nearest(overwrite=True)
     (out / "mine.txt").unlink()
+    (out / "link").symlink_to(tmp_path)
+    with pytest.raises(FileExistsError, match="would delete link"):
+        nearest(overwrite=True)
+    (out / "link").unlink()
 
     def fail(*_):
         raise FULL_DISK
@@ -148,13 +220,15 @@ def test_only_an_earlier_output_is_overwritten_and_only_when_asked(nearest, tmp_
     assert weights(out) != first and names(tmp_path) == ["out"]
 
 
-@pytest.mark.parametrize("theirs", ["out", "out/notes.txt", "out.unfinished/notes.txt"])
+@pytest.mark.parametrize(
+    "theirs", ["out", "out/notes.txt", "out/roundel.json", "out.unfinished/notes.txt"]
+)
 def test_other_peoples_files_are_never_replaced(nearest, tmp_path, theirs):
     (tmp_path / theirs).parent.mkdir(exist_ok=True)
-    (tmp_path / theirs).write_text("mine")
+    (tmp_path / theirs).write_text('{"seed": 1}')
     with pytest.raises(FileExistsError, match="another --out"):
         nearest(overwrite=True, restart=True)
-    assert (tmp_path / theirs).read_text() == "mine"
+    assert (tmp_path / theirs).read_text() == '{"seed": 1}'
 
 
 @pytest.mark.parametrize("family", ["gemma3", "gpt2", "opt", "neox"])
@@ -169,6 +243,13 @@ def test_the_model_writes_what_it_would_sample_without_a_cache(family, tmp_path)
             shares = torch.tensor(tiny.logits(model, [tokens])[0, -1]).double().softmax(0)
             tokens.append(int((shares.cumsum(0) < draw).sum()))
         assert window.tolist() == tokens[row : row + length]
+
+
+def test_a_quiet_run_still_warns(capsys):
+    with Progress(quiet=True) as progress, pytest.warns(UserWarning, match="^Mind this") as caught:
+        progress.note("A remark.")
+        progress.note("Warning: Mind this.")
+    assert len(caught) == 1 and not capsys.readouterr().err
 
 
 def test_the_time_left_forgets_compiling_and_earlier_stages():

@@ -4,8 +4,13 @@ from typing import Literal
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+import roundel as rd
 from roundel.configs import Config
+from roundel.llm.settings import Settings
+from tests.strategies import json_values
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,3 +93,68 @@ def test_errors_name_the_cause(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
     with pytest.raises(ValueError, match=message):
         Outer.from_file(tmp_path / name)
+
+
+READERS = {rd.RunConfig: {"n_epochs": 4, "init_lr": 0.1}, rd.RoundingConfig: {}, Settings: {}}
+VALUES = json_values(
+    *("name", "optimizer", "schedule", "learning_rate", "leaves", "betas", "momentum", "eps", "b1"),
+    *("adam", "sgd", "cosine", "sigmoid", "mse", "autoround", "none", "yes", "1e-3", "2/steps"),
+)
+KEYS = [
+    (kind, key)
+    for kind in READERS
+    for key in ("version", "preset", *(field.name for field in dataclasses.fields(kind)))
+]
+OPTIONS = [
+    f"{outer}.{inner}"
+    for outer, inners in {
+        "offsets": "optimizer schedule learning_rate leaves",
+        "offsets.optimizer": "name momentum nesterov",
+        "scales.schedule": "name total_iters",
+        "relaxation": "name limit",
+        "loss": "name",
+    }.items()
+    for inner in inners.split()
+]
+
+
+def assert_read_or_refused(read, *causes):
+    """What is accepted is complete: it can be written, and read back as the same config."""
+    try:
+        config = read()
+    except ValueError as error:
+        assert any(cause in str(error) for cause in causes)
+    else:
+        assert type(config).from_dict(json.loads(json.dumps(config.to_dict()))) == config
+
+
+@settings(max_examples=300)
+@given(st.sampled_from(KEYS), VALUES)
+def test_any_value_is_read_or_refused_by_name(place, value):
+    kind, key = place
+    causes = key, repr(value), "Nearest rounding", "fewer than 2**31", "model_steps"
+    assert_read_or_refused(lambda: kind.from_dict(READERS[kind] | {key: value}), *causes)
+
+
+@settings(max_examples=100)
+@given(st.sampled_from(OPTIONS), VALUES)
+def test_any_option_is_read_or_refused_by_name(key, value):
+    word = f"{key}={value if isinstance(value, str) else json.dumps(value)}"
+    causes = key.split(".")
+    assert_read_or_refused(lambda: rd.RoundingConfig.from_options([word]), *causes)
+
+
+SYNTAX = [*"[]{}:,=\"'#?-.|\n\t \0é", "&a ", "*a", "<<: ", "!!bool ", "!!int ", "!!set ", "---\n"]
+
+
+@settings(max_examples=200)
+@given(
+    st.sampled_from(list(FILES)),
+    st.integers(0, 120),
+    st.integers(0, 20),
+    st.lists(st.sampled_from(SYNTAX), max_size=4).map("".join).map(str.encode) | st.binary(),
+)
+def test_any_file_is_read_or_refused_by_name(tmp_path_factory, name, place, removed, added):
+    path, whole = tmp_path_factory.getbasetemp() / name, FILES[name].encode()
+    path.write_bytes(whole[:place] + added + whole[place + removed :])
+    assert_read_or_refused(lambda: Outer.from_file(path), f"{name}: ")

@@ -1,23 +1,22 @@
 """Frozen dataclasses whose fields are checked by type, and read from TOML, YAML or JSON."""
 
+import contextlib
 import dataclasses
-import json
+import functools
 import math
 import numbers
 import os
-import tomllib
 import types
 import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
-import yaml
-
-from roundel.decoding import decode_text
+from roundel.config_files import MOST_VALUES, read_settings, unique_keys
+from roundel.nesting import check_nesting, limited_nesting
 from roundel.spelling import did_you_mean, plain_name
 
-_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_WORDS = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +48,13 @@ class Config:
     @classmethod
     def from_dict(cls, settings: Mapping[str, Any], **overrides: Any) -> Self:
         """Build the config from settings by name, in any letter case. `overrides` win."""
-        values = _unique((plain_name(key), value) for key, value in settings.items()) | overrides
+        with limited_nesting("The config"):
+            check_nesting(settings, MOST_VALUES)
+            named = unique_keys((plain_name(key), value) for key, value in settings.items())
+            return cls._from_fields(named | overrides)
+
+    @classmethod
+    def _from_fields(cls, values: dict[str, Any]) -> Self:
         version = _convert(values.pop("version", cls.VERSION), int, "version")
         if version != cls.VERSION:
             raise ValueError(
@@ -74,65 +79,13 @@ class Config:
     def from_file(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
         """Read the config from a `.toml`, `.yaml`, `.yml` or `.json` file. `overrides` win."""
         try:
-            return cls.from_dict(_read(Path(path)), **overrides)
+            return cls.from_dict(read_settings(Path(path)), **overrides)
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from error
 
     def to_dict(self) -> dict[str, Any]:
         """The settings and their version, ready for JSON; `from_dict` reads them back."""
         return {"version": self.VERSION, **dataclasses.asdict(self)}
-
-
-def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
-    settings = {}
-    for key, value in pairs:
-        if key in settings:
-            raise ValueError(f"The key {key!r} is given twice. Keep one.")
-        settings[key] = value
-    return settings
-
-
-class _YamlLoader(yaml.SafeLoader):
-    """Leaves scalars as text for the field's type to read: YAML takes `010` for 8."""
-
-    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
-        first: [(tag, form) for tag, form in resolvers if tag.endswith((":null", ":merge"))]
-        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        _unique((str(key.value), None) for key, _ in node.value)
-        return super().construct_mapping(node, deep)
-
-
-def _parse_yaml(text: str) -> Any:
-    documents = [part for part in yaml.load_all(text, _YamlLoader) if part is not None]
-    if len(documents) > 1:
-        raise ValueError("The file holds several YAML documents. Keep one.")
-    return documents[0] if documents else {}
-
-
-_PARSERS: dict[str, Callable[[str], Any]] = {
-    ".toml": tomllib.loads,
-    ".yaml": _parse_yaml,
-    ".yml": _parse_yaml,
-    ".json": lambda text: json.loads(text, object_pairs_hook=_unique),
-}
-
-
-def _read(path: Path) -> Mapping[str, Any]:
-    parse = _PARSERS.get(path.suffix.lower())
-    if parse is None:
-        raise ValueError(f"The file's name must end in one of {', '.join(_PARSERS)}.")
-    lines = decode_text(path.read_bytes()).replace("\N{NO-BREAK SPACE}", " ").splitlines()
-    try:
-        settings = parse("\n".join(line.rstrip() for line in lines))
-    except (json.JSONDecodeError, tomllib.TOMLDecodeError, yaml.YAMLError) as error:
-        reason = " ".join(str(error).replace('"<unicode string>", ', "").split())
-        raise ValueError(f"This is not valid {path.suffix[1:].upper()}: {reason}") from error
-    if not isinstance(settings, Mapping):
-        raise ValueError("The file must hold keys with their values.")
-    return settings
 
 
 def _convert(value: Any, kind: Any, name: str) -> Any:
@@ -146,31 +99,30 @@ def _convert(value: Any, kind: Any, name: str) -> Any:
 
 
 def _cast(value: Any, kind: Any, name: str) -> Any:
+    """The spellings that are roundel's own: names in any case, "none", one value for a list."""
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if origin in (typing.Union, types.UnionType):
-        # None goes first, or an optional string or list would swallow it.
-        for part in sorted(parts, key=lambda part: part is not types.NoneType):
-            try:
+        is_none = isinstance(value, str | None) and plain_name(value) in ("none", "null", "")
+        if is_none and types.NoneType in parts:
+            return None
+        for part in parts:
+            with contextlib.suppress(TypeError):
                 return _cast(value, part, name)
-            except TypeError:
-                continue
     elif origin is Literal:
         for part in parts:
             if plain_name(part) == plain_name(value):
                 return part
     elif origin is tuple:
-        return _cast_tuple(value, parts, name)
-    elif kind is types.NoneType:
-        if value is None or (isinstance(value, str) and plain_name(value) in ("none", "null", "")):
-            return None
-    elif kind is bool:
-        if plain_name(value) in _BOOLEANS:
-            return _BOOLEANS[plain_name(value)]
-    elif kind in (int, float):
-        return _cast_number(value, kind)
+        is_list = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
+        items = list(value) if is_list else [] if value is None else [value]
+        kinds = parts[:1] * len(items) if parts[-1] is Ellipsis else parts
+        if len(kinds) == len(items):
+            return tuple(_cast(item, each, name) for item, each in zip(items, kinds, strict=True))
+    elif kind in (int, float, bool):
+        return _scalar(value, kind)
     elif kind is Any or isinstance(value, origin or kind):
         return value.strip() if isinstance(value, str) else value
-    elif issubclass(kind, Config) and (value is None or isinstance(value, Mapping)):
+    elif issubclass(kind, Config) and isinstance(value, Mapping | None):
         try:
             return kind.from_dict(value or {})
         except ValueError as error:
@@ -178,29 +130,29 @@ def _cast(value: Any, kind: Any, name: str) -> Any:
     raise TypeError
 
 
-def _cast_tuple(value: Any, parts: tuple[Any, ...], name: str) -> tuple[Any, ...]:
-    if isinstance(value, Iterable) and not isinstance(value, str | Mapping):
-        items = list(value)
-    else:
-        items = [] if value is None else [value]
-    if parts[-1] is Ellipsis:
-        parts = parts[:1] * len(items)
-    if len(parts) != len(items):
+def _scalar(value: Any, kind: type) -> Any:
+    """A number or a boolean. pydantic reads those that are written as text, or as another type."""
+    if isinstance(value, bool) and kind is not bool:
         raise TypeError
-    return tuple(_cast(item, part, name) for item, part in zip(items, parts, strict=True))
-
-
-def _cast_number(value: Any, kind: type) -> Any:
-    if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
-        raise TypeError
+    is_ready = isinstance(value, {int: numbers.Integral, float: numbers.Real, bool: bool}[kind])
     try:
-        number = float(value)
+        if not is_ready:
+            value = value.strip() if isinstance(value, str) else value
+            # By way of either kind of number, so that "1e3" is whole and a large seed is exact.
+            value = value if kind is bool else _validator(int | float).validate_python(value)
+            value = _validator(kind).validate_python(value)
+        if math.isfinite(value):
+            return kind(value)
     except (ValueError, OverflowError):
-        raise TypeError from None
-    if not math.isfinite(number) or (kind is int and not number.is_integer()):
-        raise TypeError
-    # Going through a float would change a large seed.
-    return int(str(value)) if kind is int and str(value).isdecimal() else kind(number)
+        pass
+    raise TypeError
+
+
+@functools.cache
+def _validator(kind: Any) -> Any:
+    import pydantic  # Not at the top: a config that is built in Python works without it.
+
+    return pydantic.TypeAdapter(kind)
 
 
 def _describe(kind: Any) -> str:
@@ -212,7 +164,4 @@ def _describe(kind: Any) -> str:
     if origin is tuple:
         length = "" if parts[-1] is Ellipsis else f" of {len(parts)}"
         return f"a list{length} (each {_describe(parts[0])})"
-    if isinstance(kind, type) and issubclass(kind, Config):
-        return "a table of settings"
-    words = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
-    return (words | {types.NoneType: "null"}).get(kind) or f"a {kind.__name__}"
+    return "null" if kind is types.NoneType else _WORDS.get(kind, "a table of settings")

@@ -20,6 +20,12 @@ def did_you_mean(name: str, choices: Iterable[str]) -> str:
     return f" Did you mean {close[0]!r}?" if close else ""
 
 
+def first_words(text: str) -> str:
+    """The start of a text on one line and in quotes, for its owner to recognise."""
+    words = " ".join(text[:1000].split())
+    return repr(words[:60] + "..." * (len(words) > 60))
+
+
 def extra_hint(need: str, extra: str) -> str:
     """One line for a missing package. Roundel may have come from a folder, a wheel or a URL."""
     return f'{need}: install roundel again with its extra, as in pip install ".[{extra}]".'

@@ -1,6 +1,7 @@
 import functools
 import importlib
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -101,7 +102,9 @@ def test_restart_discards_a_damaged_checkpoint_and_nothing_of_the_users(roundel,
     theirs = contents(mine)
     (mine / "hbfp8.checkpoint").write_bytes(released[:-2000])
     assert "hbfp8.checkpoint is damaged" in roundel(QUICK, 2)
-    roundel(QUICK + " --restart")
+    assert "Read text as iso8859-15, starting 'the quick" in roundel(
+        QUICK + " --restart --encoding iso8859-15"
+    )
     after = contents(mine)
     assert after.keys() - theirs.keys() == {"results.json", "curves.png"}
     assert theirs.items() <= after.items()
@@ -132,6 +135,8 @@ def test_a_users_file_in_the_way_stops_the_run_before_it_starts(roundel, tmp_pat
         ("train -f mxfp8+no-shadow", "Only hbfp presets"),
         ("train --config run.toml --steps 3", "Remove --steps"),
         ("train --config run.toml", "no batch norm"),
+        ("train text --encoding latin-99", "no encoding 'latin-99'"),
+        ("train --encoding gbk", "remove --encoding"),
         ("train --out text", "File exists"),
         ("formats int44", "from 2 to 16"),
     ],
@@ -155,6 +160,34 @@ def test_formats_gives_size_and_error(roundel):
     assert rows["mxfp4"][1:5] == ["0.5", "6", "yes", "4.25"]
 
 
-def test_importing_the_library_and_its_command_loads_no_torch():
-    code = "import sys, roundel.cli; sys.exit(bool({'torch', 'transformers'} & set(sys.modules)))"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+WITHOUT_PYDANTIC = """
+import functools, importlib, importlib.util, pathlib, sys
+sys.modules["pydantic"] = None
+import jax, numpy as np
+import roundel as rd
+from roundel.learned.presets import PRESETS
+from roundel.llm.settings import Settings
+from roundel.train.model import Transformer
+
+Settings.preset("best", seed=1).on_these_devices()
+for name in PRESETS:
+    rd.RoundingConfig.preset(name, steps=1)
+x, config = np.eye(4, dtype="float32"), rd.RoundingConfig(steps=1, start="nearest", scales=None)
+block, key = lambda params, x: x @ params["w"], jax.random.key(0)
+rd.learn_rounding(block, {"w": x}, x, x, "int4-g4", key=key, config=config)
+command = importlib.import_module("roundel.cli.train")
+command.Experiment = functools.partial(command.Experiment, model=Transformer(width=4, depth=0))
+command.results.write_plot = lambda *_: None
+command.train(pathlib.Path("text"), ["fp32"], steps=1)  # Not through typer: a new one has pydantic.
+assert not {"torch", "transformers"} & set(sys.modules)
+if importlib.util.find_spec("torch"):
+    import torch_bridge.parity.suite
+"""
+
+
+def test_training_and_learned_rounding_need_neither_pydantic_nor_torch(tmp_path):
+    """Stock CUDA images have the other dependencies, so a checkout runs there as it is."""
+    (tmp_path / "text").write_text("the quick brown fox jumps over the lazy dog\n" * 40)
+    env = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    subprocess.run([sys.executable, "-c", WITHOUT_PYDANTIC], cwd=tmp_path, env=env, check=True)
+    assert runs(tmp_path / "roundel-train")["float32"]["steps"] == 1

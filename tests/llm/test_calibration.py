@@ -8,6 +8,7 @@ import unicodedata
 
 import datasets
 import numpy as np
+import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -129,6 +130,18 @@ FILES = {
     "a.JSONL.gz": gzip.compress(lines(ROWS).encode()),
     "a.csv.bz2": bz2.compress(table(NUMBERED).encode()),
     "a.json.xz": lzma.compress(json.dumps(ROWS).encode()),
+    "a.jsonl.zst": pyarrow.compress(lines(ROWS).encode(), "zstd", asbytes=True),
+    **{
+        f"pandas-{orient}.json": pandas.DataFrame(ROWS).to_json(orient=orient)
+        for orient in ("columns", "split", "index", "table", "records")
+    },
+    "pandas-other-name.json": pandas.DataFrame({"review": TEXTS, "stars": 3}).to_json(),
+    "types.csv": table(
+        [["id", "type", "body"], *zip("abc", ["x", "text", "y"], TEXTS, strict=True)]
+    ),
+    "padded-title.csv": table([["Export", ""], ["id", "review"], *NUMBERED[1:]]),
+    "labels.jsonl": lines({"kind": "résumé", "review": text} for text in TEXTS),
+    "wide-title.csv": table([["Source", "us"], *NUMBERED]),
     "a.tsv": table(NUMBERED, delimiter="\t"),
     "semicolons.csv": table(NUMBERED, delimiter=";"),
     "hint.csv": "sep=|\n" + table(NUMBERED, delimiter="|"),
@@ -161,6 +174,37 @@ def test_columns(read, words):
     assert read("a.jsonl", rows, column="body,title") == packed(words, ["A body\n\nA title"])
     alpaca = lines([{"output": "Three.", "instruction": "Count.", "input": ""}])
     assert read("a.jsonl", alpaca) == packed(words, ["Count.\n\nThree."])
+
+
+def test_rows_may_change_their_kind_at_any_point(words):
+    rows = [{"review": "Some words."}] * 150 + [{"text": "More."}] * 150 + [{"messages": CHAT}]
+    texts = ["Some words."] * 150 + ["More."] * 150 + ["Why?\n\nBecause."]
+    assert tokens_of(rows, words) == packed(words, texts)
+    pairs = [{"prompt": "A", "output": "B"}, {"instruction": "C"}, {"prompt": "D", "response": "E"}]
+    assert tokens_of(pairs, words) == packed(words, ["A\n\nB", "C", "D\n\nE"])
+
+
+def test_it_says_what_it_read_and_what_it_left_out(read, words):
+    rows, notes = (
+        lines([{"content": "статья", "body": text} for text in ("Раз два три", "И ещё")]),
+        [],
+    )
+    tokens = read("a.jsonl", rows.encode("cp866"), encoding="cp866", notify=notes.append)
+    assert tokens == packed(words, ["статья"] * 2)
+    assert notes[0].startswith("Read 2 samples of ")
+    assert "as cp866, from the column content, starting 'статья'. The text in body is" in notes[0]
+    with pytest.warns(UserWarning, match="body is left out"):
+        read("a.jsonl", rows)
+    with pytest.raises(ValueError, match="no text file, so it has no encoding"):
+        read("a.npy", saved(np.save, IDS), encoding="gbk")
+
+
+@pytest.mark.parametrize("as_chat", [False, True])
+def test_a_long_sample_gives_its_first_tokens(as_chat):
+    words, text = tokenizer(), builtin_text()[:40_000].strip()
+    words.chat_template = "{{ messages[0].content }}"
+    sample = [{"role": "user", "content": text}] if as_chat else text
+    assert read_windows([sample], words, 3, 50).ravel().tolist() == words(text).input_ids[:150]
 
 
 def test_chats_go_through_the_template_with_no_second_start_token(tmp_path, words):
@@ -272,6 +316,11 @@ def test_a_hub_data_set_is_streamed(monkeypatch, words, suffix, config, split):
         ("a.jsonl", lines(ROWS), "body", "no column 'body'. Its columns are id, text"),
         ("a.csv", "id,stars\n1,5\n", None, "no column of text"),
         ("a.csv", "id,text\n1,fine\n2,not, quoted\n", None, "3 cells in line 3"),
+        ("a.csv", 'id,text\n1,fine\n2,"open\n' + "3,some words\n" * 300, None, "quote in line 3"),
+        ("a.csv", 'id,text\n1,"open\n2,some words\n3,"quoted"\n', None, "quote in line 2"),
+        ("a.jsonl", lines([{"tokens": ["The", "river"], "tags": [0, 3]}]), None, "tokens, tags"),
+        ("a.json", "[" * 65 + "1" + "]" * 65, None, "more than 64 deep"),
+        ("a.jsonl.zst", b"not packed", None, "Cannot read"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 25 else "",
 )

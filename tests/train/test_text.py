@@ -1,11 +1,19 @@
 import gzip
+import unicodedata
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from roundel.train.text import Corpus, builtin_text, read_text
+from roundel.train import text as text_module
+from roundel.train.text import Corpus, builtin_text
 
 TEXT = "Café “crème”\n\n  second line"
+
+
+def read_text(path, *options):
+    return "".join(text_module.read_text(path, *options))
 
 
 @pytest.mark.parametrize(
@@ -27,7 +35,7 @@ def test_a_file_cut_inside_a_letter_is_still_utf8(tmp_path):
     [
         (b"", "is empty"),
         (b"\xef\xbb\xbf \r\n", "is empty"),
-        (gzip.compress(b"abc"), "not plain text"),
+        (gzip.compress(b"abc"), "not text"),
     ],
     ids=["empty", "blank", "gzip"],
 )
@@ -35,6 +43,25 @@ def test_bad_files(tmp_path, content, message):
     (tmp_path / "text").write_bytes(content)
     with pytest.raises(ValueError, match=message):
         read_text(tmp_path / "text")
+
+
+def test_an_accent_after_megabytes_of_ascii_decides_the_encoding(tmp_path):
+    text, notes = "plain words\n" * 400_000 + TEXT, []
+    (tmp_path / "text").write_bytes(text.encode("cp1252"))
+    assert read_text(tmp_path / "text", None, notes.append) == text
+    assert "as cp1252, starting 'plain words plain" in notes[0]
+
+
+@settings(max_examples=100)
+@given(st.text("ae\u0301 \n\r\t\x0c", max_size=30), st.integers(1, 9))
+def test_the_cuts_between_pieces_change_nothing(tmp_path_factory, text, size):
+    path, text = tmp_path_factory.getbasetemp() / "pieces", f"{text}a{text}"
+    path.write_bytes(text.encode())
+    lines = unicodedata.normalize("NFC", text).splitlines()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(text_module, "_PIECE", size)
+        patch.setattr(text_module, "_OVERLAP", 1)
+        assert read_text(path) == "\n".join(map(str.rstrip, lines)).strip("\n")
 
 
 @pytest.mark.parametrize("length", [90, 99, 1234])

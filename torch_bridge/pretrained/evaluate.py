@@ -31,6 +31,7 @@ def evaluate(
     text: Any,
     *,
     column: str | None = None,
+    encoding: str | None = None,
     seq_len: int | None = None,
     windows: int | None = None,
     original: str | None = None,
@@ -64,6 +65,7 @@ def evaluate(
         if reference is not None:
             _check_comparable(config, reference, length)
         options = {"column": column, "vocabulary": config.vocab_size}
+        options |= {"encoding": encoding, "notify": progress.say}
         tokens = read_windows(text, scored.tokenizer, windows, length, **options)
         model = scored.load(dtype)
         unquantized = None if reference is None else reference.load(dtype)

@@ -83,6 +83,10 @@ class Progress:
         if not self._bar.live.is_started:
             self.console.print(label, soft_wrap=True)
 
+    def say(self, text: str) -> None:
+        """Tell the user what must stay out of the report, such as the words of their text."""
+        self.console.print(text, soft_wrap=True, emoji=False)
+
     def note(self, text: str) -> None:
         """Tell the user now, and only once. In a quiet run, a warning goes to Python's."""
         if text in self.notes:

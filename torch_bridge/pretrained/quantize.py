@@ -12,7 +12,7 @@ import numpy as np
 
 from roundel.arrays.qarray import QArray
 from roundel.formats.base import is_integer
-from roundel.llm.calibration import read_windows
+from roundel.llm.calibration import check_size, read_windows
 from roundel.llm.pipeline import plan, quantize_model
 from roundel.llm.settings import Settings
 from roundel.rules import as_rules
@@ -36,6 +36,7 @@ def quantize_pretrained(
     out: str | os.PathLike[str],
     calibration: Any = None,
     column: str | None = None,
+    encoding: str | None = None,
     samples: int = 128,
     seq_len: int = 256,
     preset: str = "default",
@@ -57,6 +58,7 @@ def quantize_pretrained(
       out: the folder to make. It is complete or absent; the work is done in `OUT.unfinished`.
       calibration: a file, a hub data set, texts or tokens. With None, the model writes its own.
       column: the field of the calibration's records that holds the text, if it must be named.
+      encoding: that of the calibration file, such as "cp1251". By default it is detected.
       samples: how many of the text's first windows calibrate. A few more measure the errors.
       seq_len: the tokens in a window.
       preset: "fast", "default", "best", or "nearest" for plain rounding.
@@ -75,6 +77,9 @@ def quantize_pretrained(
     rules, watch = as_rules(format).map(exports.parse), workspace.watch
     _check_arguments(workspace, name_or_folder, calibration, column, samples, seq_len)
     samples, seq_len = int(samples), int(seq_len)
+    check_size(samples, seq_len)
+    if encoding is not None and calibration is None:
+        raise ValueError("--encoding is that of the calibration file. Give --calibration too.")
 
     with workspace.claimed(), Progress(quiet) as progress:
         progress.step(f"Reading {name_or_folder}")
@@ -96,6 +101,8 @@ def quantize_pretrained(
                     at_least=samples,
                     column=column,
                     vocabulary=source.vocabulary,
+                    encoding=encoding,
+                    notify=None if quiet else progress.say,
                 )
 
         progress.step("Checking each block against torch")

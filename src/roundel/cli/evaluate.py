@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from roundel.cli.pretrained import TEXT_HELP, Column, TrustRemoteCode, bridge_module
+from roundel.cli.pretrained import TEXT_HELP, Column, Encoding, TrustRemoteCode, bridge_module
 
 _JSON_VERSION = 1
 
@@ -31,12 +31,14 @@ def evaluate(
     ] = "auto",
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
     trust_remote_code: TrustRemoteCode = False,
+    encoding: Encoding = None,
 ) -> None:
     """Give a checkpoint's perplexity on a text, and its KL divergence from the original."""
     result = bridge_module("evaluate").evaluate(
         checkpoint,
         text,
         column=column,
+        encoding=encoding,
         seq_len=seq_len,
         windows=windows,
         original=original,

@@ -9,6 +9,10 @@ import typer
 from roundel.spelling import extra_hint
 
 Column = Annotated[str | None, typer.Option(help="The field of the records that holds the text.")]
+Encoding = Annotated[
+    str | None,
+    typer.Option(help="The text file's encoding, such as cp1251.", show_default="detected"),
+]
 TrustRemoteCode = Annotated[
     bool, typer.Option("--trust-remote-code", help="Run code that comes with the model.")
 ]

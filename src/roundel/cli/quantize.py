@@ -10,7 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from roundel.cli.pretrained import TEXT_HELP, Column, TrustRemoteCode, bridge_module
+from roundel.cli.pretrained import TEXT_HELP, Column, Encoding, TrustRemoteCode, bridge_module
 from roundel.export.layers import WARNING
 from roundel.spelling import plain_name
 
@@ -58,6 +58,7 @@ def quantize(
     ] = False,
     restart: Annotated[bool, typer.Option("--restart", help="Discard an unfinished run.")] = False,
     trust_remote_code: TrustRemoteCode = False,
+    encoding: Encoding = None,
 ) -> None:
     """Quantize a Hugging Face language model's weights, and write a checkpoint.
 
@@ -84,6 +85,7 @@ def quantize(
             out=out,
             calibration=calibration,
             column=column,
+            encoding=encoding,
             samples=samples,
             seq_len=seq_len,
             preset=(preset or "default").lower(),

@@ -9,6 +9,7 @@ from rich import box, progress
 from rich.console import Console
 from rich.table import Table
 
+from roundel.cli.pretrained import Encoding
 from roundel.ops.names import PRESETS
 from roundel.train import processes, results
 from roundel.train.arms import BASELINE, Arm
@@ -19,6 +20,7 @@ from roundel.train.loop import History, train_arm
 from roundel.train.model import CONTEXT
 from roundel.train.text import Corpus, builtin_text, read_text
 
+MOST_WINDOWS = 2**16
 _FORMAT_HELP = (
     f"Repeat it, or separate with commas. A preset ({', '.join(PRESETS)}; 'all' for each), "
     "weights:FORMAT, or any format's name. Add +state8 for 8-bit optimizer state, or +no-shadow."
@@ -38,7 +40,9 @@ def train(
     config: Annotated[
         Path | None, typer.Option(help="A run recipe in TOML, YAML or JSON, in place of --steps.")
     ] = None,
-    batch_size: Annotated[int, typer.Option(min=1, help=f"Windows of {CONTEXT} bytes.")] = 16,
+    batch_size: Annotated[
+        int, typer.Option(min=1, max=MOST_WINDOWS, help=f"Windows of {CONTEXT} bytes.")
+    ] = 16,
     seed: Annotated[int, typer.Option(min=0, max=2**31 - 1, help="For start, data and noise.")] = 0,
     out: Annotated[Path, typer.Option(help="The folder for results.")] = Path("roundel-train"),
     restart: Annotated[
@@ -55,6 +59,7 @@ def train(
         int | None, typer.Option("--processes", min=1, help="How many processes there are.")
     ] = None,
     process_id: Annotated[int | None, typer.Option(min=0, help="Which one this is.")] = None,
+    encoding: Encoding = None,
 ) -> None:
     """Train a small transformer in float32 and in each format, from the same start.
 
@@ -62,8 +67,12 @@ def train(
     """
     if config and steps:
         raise ValueError("The config sets the length of the run. Remove --steps, or --config.")
+    if encoding and text is None:
+        raise ValueError("--encoding is that of a text file. Give one, or remove --encoding.")
     arms = _arms(format or ["hbfp8"])
-    corpus = Corpus.of(builtin_text() if text is None else read_text(text), CONTEXT)
+    notes: list[str] = []
+    pieces = builtin_text() if text is None else read_text(text, encoding, notes.append)
+    corpus = Corpus.of(pieces, CONTEXT)
     recipe = (
         read_config(config, corpus, batch_size)
         if config
@@ -89,6 +98,8 @@ def train(
         if restart:
             checkpoints.discard()
         checkpoints.check()
+        for note in notes:
+            typer.echo(note, err=True)
         if parallel:
             typer.echo(layout.describe(experiment.start), err=True)
 

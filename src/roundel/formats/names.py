@@ -13,6 +13,7 @@ from roundel.spelling import did_you_mean
 
 FormatLike: TypeAlias = Format | str
 
+_LONGEST_NAME = 200
 _ALIASES = {
     "fp32": "float32",
     "fp16": "float16",
@@ -63,6 +64,7 @@ def parse_format(name: str) -> Format:
     """
     if not isinstance(name, str):
         raise TypeError(f'A format\'s name is a string, such as "mxfp4", not {name!r}.')
+    check_name_length(name)
     head, *options = re.split(r"-(?=[a-z])", name.strip().lower())
     build = _builder(_ALIASES.get(head, head), name)
     split = next((i for i, option in enumerate(options) if option in _WRAPPERS), None)
@@ -75,6 +77,13 @@ def parse_format(name: str) -> Format:
             )
         build, options = functools.partial(_WRAPPERS[options[split]], element), options[split + 1 :]
     return _with_options(build, options, name)
+
+
+def check_name_length(name: str) -> None:
+    if len(name) > _LONGEST_NAME:
+        raise ValueError(
+            f"{name[:40]!r}... is no name: one has at most {_LONGEST_NAME} characters."
+        )
 
 
 def as_format(format: FormatLike) -> Format:
@@ -119,7 +128,10 @@ def _with_options(build: functools.partial[Any], options: list[str], name: str) 
                 f"{kind.__name__}. Remove it."
             )
         settings[field] = value
-    return build(**settings)
+    try:
+        return build(**settings)
+    except ValueError as error:
+        raise ValueError(f"In {name!r}: {error}") from None
 
 
 def _read_option(option: str, name: str) -> tuple[str, Any]:

@@ -12,6 +12,7 @@ from roundel.learned.names import Named, as_named, split_name
 from roundel.learned.presets import PRESETS
 from roundel.learned.relaxations import Fractional, Relaxation
 from roundel.learned.tuning import Tuning
+from roundel.nesting import limited_nesting
 from roundel.spelling import did_you_mean, plain_name
 
 TARGETS = ("offsets", "scales", "clipping", "ranges", "params")
@@ -168,8 +169,9 @@ def _option(word: str) -> tuple[list[str], Any]:
     if not equals or not key:
         raise ValueError(f"Cannot read the option {word!r}. Write key=value, as in steps=100.")
     try:
-        value = json.loads(text) if text.startswith(("{", "[")) else text
-    except ValueError as error:
+        with limited_nesting(f"The value of {key}"):
+            value = json.loads(text) if text.startswith(("{", "[")) else text
+    except json.JSONDecodeError as error:
         raise ValueError(f"The value of {key} is not JSON ({error}): {text}") from None
     return [plain_name(part) for part in key.lstrip("-").split(".")], value
 

@@ -82,7 +82,7 @@ class Named:
             for name in options.keys() & known.keys():
                 _check_like(known[name].default, name, options[name])
             return factory(*leading, **options)
-        except TypeError as error:
+        except (TypeError, OverflowError) as error:
             raise ValueError(
                 f"The {self.kind} {self.name!r} cannot take {self.options}: {error}. "
                 f"Its options are: {', '.join(list(known)[len(leading) :]) or 'none'}."

@@ -1,8 +1,8 @@
 """An optimizer and a schedule for one kind of variable."""
 
 import dataclasses
-import math
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -27,7 +27,7 @@ class Tuning(Config):
     """
 
     optimizer: Any = "sign_sgd"
-    learning_rate: float | str | None = None
+    learning_rate: str | float | None = None
     schedule: Any = None
     leaves: Any = "*"
 
@@ -49,7 +49,9 @@ class Tuning(Config):
             raise ValueError(f"optimizer must be a name or optax's, not {self.optimizer!r}.")
         if self.schedule is not None and not _builds(self.schedule):
             raise ValueError(f"schedule must be a name or a function, not {self.schedule!r}.")
-        self._peak_rate(1)
+        rate = self._peak_rate(1)
+        if isinstance(self.learning_rate, str) and "/" not in self.learning_rate:
+            object.__setattr__(self, "learning_rate", rate)
         for named in (self.optimizer, self.schedule):
             if isinstance(named, Named):
                 named.build(1)
@@ -84,7 +86,7 @@ class Tuning(Config):
         written = "1/steps" if self.learning_rate is None else str(self.learning_rate)
         number, per_step = re.subn(r"/\s*steps$", "", written.lower())
         rate = coerce(number)
-        if type(rate) not in (int, float) or not 0 < rate < math.inf:
+        if type(rate) not in (int, float) or not 0 < rate <= sys.float_info.max:
             raise ValueError(
                 'learning_rate must be a positive number, or text such as "0.3/steps", '
                 f"not {self.learning_rate!r}."

@@ -1,21 +1,34 @@
 """Windows of tokens, from whatever holds a user's text."""
 
+import itertools
 import os
 import unicodedata
-from collections.abc import Iterable
-from typing import Any, TextIO
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
 
-from roundel.llm.calibration_rows import Chat, Sample, samples_of
+from roundel.llm.calibration_rows import Chat, Sample, Tally, samples_of
 from roundel.llm.calibration_sources import Prose, opened
+from roundel.nesting import limited_nesting
+from roundel.spelling import first_words
 
+MOST_TOKENS = 2**26
 # Cutting a text changes only the tokens next to the cut, so those this far before it are final.
 _MARGIN = 1024
 _CHARACTERS_A_TOKEN = 6
 # Some chat templates write today's date, and a run could then not be resumed tomorrow.
 _FIXED_DATE = "{% macro strftime_now(_) %}01 Jan 2025{% endmacro %}"
+
+
+class _Read(NamedTuple):
+    tokens: np.ndarray
+    is_text: bool
+    samples: int
+    start: str
+    """The first sample, as its owner would recognise it."""
 
 
 def read_windows(
@@ -27,6 +40,8 @@ def read_windows(
     at_least: int | None = None,
     column: str | None = None,
     vocabulary: int | None = None,
+    encoding: str | None = None,
+    notify: Callable[[str], None] | None = None,
 ) -> np.ndarray:
     """The first windows of a source's tokens, as int32 [windows, length].
 
@@ -42,6 +57,8 @@ def read_windows(
       at_least: fewer windows than this are an error. By default `count`, or 1.
       column: the column to read, or several with commas between them.
       vocabulary: the number of ids that the model takes. By default, the tokenizer's size.
+      encoding: that of a text file. By default it is detected.
+      notify: is told what was read. Without it, leaving most of the text out gives a warning.
 
     >>> read_windows([[5, 6, 7], [8, 9]], None, None, 2).tolist()
     [[5, 6], [7, 8]]
@@ -52,22 +69,31 @@ def read_windows(
             f"Cannot read from {at_least} to {count} windows of {length} tokens. "
             "Ask for at least one window of at least one token."
         )
+    check_size(count or 1, length)
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else "The calibration data"
     wanted = None if count is None else count * length
-    with opened(source, column) as content:
+    tally = Tally()
+    with limited_nesting(name), opened(source, name, column, encoding) as (content, used):
+        if encoding is not None and used is None:
+            raise ValueError(f"{name} is no text file, so it has no encoding. Leave that out.")
         if not isinstance(content, Prose):
-            tokens, is_text = _packed(samples_of(content, column, name), tokenizer, wanted, name)
+            read = _packed(samples_of(content, column, name, tally), tokenizer, wanted, name)
         elif column is None:
-            tokens, is_text = _first_tokens(content.file, _needed(tokenizer, name), wanted), True
+            read = _continuous(content, _needed(tokenizer, name), wanted, name)
         else:
             raise ValueError(f"{name} is plain text, with no column {column!r}. Leave it out.")
 
+    tokens, account = read.tokens, _account(name, used, read, tally)
     found = len(tokens[:wanted]) // length
     if found < at_least:
         raise ValueError(
             f"{name} has {len(tokens)} tokens, which make {found} windows of {length}, and "
-            f"{at_least} are needed. Give more text, or ask for fewer or shorter windows."
+            f"{at_least} are needed. Give more text, or ask for fewer or shorter windows. {account}"
         )
+    if notify is not None:
+        notify(account)
+    elif tally.left_out.total() > tally.read.total():
+        warnings.warn(account, stacklevel=2)
     tokens = tokens[: found * length]
     size = vocabulary or (len(tokenizer) if hasattr(tokenizer, "__len__") else 2**31 - 1)
     if (outside := tokens[(tokens < 0) | (tokens >= size)]).size:
@@ -76,7 +102,7 @@ def read_windows(
             "Give text, or ids from the model's own tokenizer."
         )
     windows = tokens.astype(np.int32).reshape(found, length)
-    if is_text and length > 1 and adds_start_token(tokenizer):
+    if read.is_text and length > 1 and adds_start_token(tokenizer):
         windows[:, 0] = tokenizer.bos_token_id
     return windows
 
@@ -87,44 +113,92 @@ def adds_start_token(tokenizer: Any) -> bool:
     return start is not None and _encode(tokenizer, "a", framed=True)[:1] == [start]
 
 
-def _first_tokens(file: TextIO, tokenizer: Any, wanted: int | None) -> np.ndarray:
-    """What tokenizing the whole file would start with, from no more of it than that takes."""
-    size = -1 if wanted is None else (wanted + _MARGIN) * _CHARACTERS_A_TOKEN
-    text = ""
-    while True:
-        more = file.read(size)
-        # Files that were joined have marks in the middle, and DOS ends a file with Ctrl-Z.
-        text += more.replace("\ufeff", "").replace("\x1a", "")
-        tokens = _encode(tokenizer, text, framed=False)
-        if wanted is None or len(more) < size or len(tokens) >= wanted + _MARGIN:
-            return np.array(tokens, np.int64)
-        size *= 2
+def check_size(count: int, length: int) -> None:
+    """Refuse more calibration data than one run can hold."""
+    if count * length > MOST_TOKENS:
+        raise ValueError(
+            f"{count:,} windows of {length:,} tokens are over the limit of {MOST_TOKENS:,} tokens. "
+            "Ask for fewer or shorter windows."
+        )
 
 
-def _packed(
-    samples: Iterable[Sample], tokenizer: Any, wanted: int | None, name: str
-) -> tuple[np.ndarray, bool]:
-    """The tokens, and whether they came from text."""
-    pieces, total, is_text = [np.zeros(0, np.int64)], 0, False
+def _account(name: str, encoding: str | None, read: _Read, tally: Tally) -> str:
+    """What was read, so that the user can see if it is the wrong column or is garbled."""
+    account = f"Read {read.samples} sample{'s' * (read.samples != 1)} of {name}"
+    if encoding:
+        account += f" as {encoding}"
+    if tally.read:
+        account += f", from the column{'s' * (len(tally.read) > 1)} {', '.join(tally.read)}"
+    account += f", starting {first_words(read.start)}." if read.start else "."
+    if tally.left_out:
+        account += f" The text in {', '.join(tally.left_out)} is left out: --column chooses."
+    return account
+
+
+def _continuous(prose: Prose, tokenizer: Any, wanted: int | None, name: str) -> _Read:
+    if wanted is None:
+        _check_whole(len(prose.start(MOST_TOKENS + 1)), name)
+    tokens = _first_tokens(prose.start, tokenizer, wanted, framed=False)
+    return _Read(np.array(tokens, np.int64), True, 1, prose.text)
+
+
+def _packed(samples: Iterable[Sample], tokenizer: Any, wanted: int | None, name: str) -> _Read:
+    if wanted is None:  # Measured before any is tokenized, so that a refusal comes quickly.
+        samples, measured = itertools.tee(samples)
+        for size in itertools.accumulate(len(_plain(sample)) for sample in measured):
+            _check_whole(size, name)
+    pieces, total, is_text, start = [np.zeros(0, np.int64)], 0, False, ""
     for sample in samples:
-        is_text |= not isinstance(sample, np.ndarray)
-        pieces.append(np.asarray(_tokens_of(sample, tokenizer, name)[:wanted], np.int64))
+        is_ids = isinstance(sample, np.ndarray)
+        is_text |= not is_ids
+        start = start or (f"ids {sample[:8]}" if is_ids else _plain(sample))
+        pieces.append(np.asarray(_tokens_of(sample, tokenizer, wanted, name)[:wanted], np.int64))
         total += len(pieces[-1])
         if wanted is not None and total >= wanted:
             break
-    return np.concatenate(pieces), is_text
+    return _Read(np.concatenate(pieces), is_text, len(pieces) - 1, start)
 
 
-def _tokens_of(sample: Sample, tokenizer: Any, name: str) -> Any:
+def _check_whole(size: int, name: str) -> None:
+    if size > MOST_TOKENS:
+        raise ValueError(
+            f"{name} has over {MOST_TOKENS:,} characters or ids, too many to read whole. "
+            "Ask for a number of windows, with --windows."
+        )
+
+
+def _plain(sample: Sample) -> Any:
+    """A chat's contents as one text. Other samples stay as they are."""
+    if isinstance(sample, Chat):
+        return "\n\n".join(message["content"] for message in sample.messages)
+    return sample
+
+
+def _tokens_of(sample: Sample, tokenizer: Any, wanted: int | None, name: str) -> Any:
+    """A sample's tokens. Of a long one, only the first `wanted` are right."""
     if isinstance(sample, np.ndarray):
         return _without_padding(sample, tokenizer)
     tokenizer = _needed(tokenizer, name)
-    if isinstance(sample, Chat):
-        if getattr(tokenizer, "chat_template", None):
-            return _encode(tokenizer, _rendered(sample, tokenizer, name), framed=False)
-        sample = "\n\n".join(message["content"] for message in sample.messages)
-    tokens, end = _encode(tokenizer, sample, framed=True), getattr(tokenizer, "eos_token_id", None)
+    if isinstance(sample, Chat) and getattr(tokenizer, "chat_template", None):
+        rendered = _rendered(sample, tokenizer, name)
+        return _first_tokens(lambda size: rendered[:size], tokenizer, wanted, framed=False)
+    text, end = _plain(sample), getattr(tokenizer, "eos_token_id", None)
+    tokens = _first_tokens(lambda size: text[:size], tokenizer, wanted, framed=True)
     return tokens if end is None or tokens[-1:] == [end] else [*tokens, end]
+
+
+def _first_tokens(
+    start: Callable[[int], str], tokenizer: Any, wanted: int | None, framed: bool
+) -> list[int]:
+    """What tokenizing a whole text would begin with. `start` gives its first characters."""
+    enough = (MOST_TOKENS if wanted is None else wanted) + _MARGIN
+    size = enough * _CHARACTERS_A_TOKEN
+    while True:
+        text = start(size)
+        tokens = _encode(tokenizer, text, framed)
+        if len(text) < size or len(tokens) >= enough:
+            return tokens
+        size *= 2
 
 
 def _rendered(chat: Chat, tokenizer: Any, name: str) -> str:

@@ -1,9 +1,13 @@
 """Finding the texts, chats and token ids in rows of data."""
 
 import ast
+import contextlib
+import dataclasses
 import itertools
 import json
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -17,7 +21,7 @@ KNOWN_COLUMNS = (
     ("text",),
     ("content",),
     ("instruction", "input", "context", "output", "response"),
-    ("prompt", "completion", "response"),
+    ("prompt", "completion", "response", "output"),
     ("question", "context", "answer", "response"),
     ("input_ids",),
     ("token_ids",),
@@ -35,16 +39,38 @@ class Chat(NamedTuple):
 Sample: TypeAlias = str | Chat | np.ndarray
 
 
-def samples_of(values: Iterable[Any], column: str | None, name: str) -> Iterator[Sample]:
+@dataclasses.dataclass
+class Tally:
+    """The size of what was read from each column, and of the text that was left out of each."""
+
+    read: Counter[str] = dataclasses.field(default_factory=Counter)
+    left_out: Counter[str] = dataclasses.field(default_factory=Counter)
+
+
+def samples_of(
+    values: Iterable[Any], column: str | None, name: str, tally: Tally
+) -> Iterator[Sample]:
     """The samples in a stream of rows, without the blank ones. `name` is the source's."""
     rows = (row for value in values for row in _rows(value, column))
-    first = list(itertools.islice(rows, _LOOKAHEAD))
+    first = []
+    for row in itertools.islice(rows, _LOOKAHEAD):
+        first.append(row)
+        if column is None and isinstance(row, Mapping) and leading_columns(None) & row.keys():
+            break
     choices = _choose([row for row in first if isinstance(row, Mapping)], column, name)
+    seen: set[str] = set()
     for row in itertools.chain(first, rows):
-        if isinstance(row, Mapping):
-            yield from _read_row(row, choices, name)
-        else:
+        if not isinstance(row, Mapping):
             yield from _read_cell(row, None, name)
+            continue
+        seen |= row.keys()
+        cells = _chosen_cells(row, [group for group in choices if column or group[0] in seen])
+        for key, cell in row.items():
+            if key in cells:
+                tally.read[key] += len(str(cell))
+            elif column is None and (_is_prose(cell) or _is_chat(cell)):
+                tally.left_out[key] += len(str(cell))
+        yield from _read_cells(cells, row.get("attention_mask"), name)
 
 
 def column_key(name: Any) -> str:
@@ -61,7 +87,9 @@ def leading_columns(column: str | None) -> set[str]:
 
 def _rows(value: Any, column: str | None) -> Iterator[Any]:
     """Unwrap lists of rows, and objects such as {"version": 1, "data": [row, ...]}."""
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) and (records := _pandas_records(value)):
+        yield from _rows(records, column)
+    elif isinstance(value, Mapping):
         row = {column_key(key): cell for key, cell in value.items()}
         wrapped = [cell for cell in row.values() if _holds_rows(cell)]
         has_prose = any(_is_prose(cell) for cell in row.values())
@@ -77,6 +105,20 @@ def _rows(value: Any, column: str | None) -> Iterator[Any]:
         yield value
 
 
+def _pandas_records(value: Mapping[str, Any]) -> list[Any]:
+    """The rows of what `DataFrame.to_json` writes as "split", "columns" or "index", or none."""
+    if value.keys() - {"index"} == {"columns", "data"}:
+        with contextlib.suppress(TypeError, ValueError):
+            return [dict(zip(value["columns"], row, strict=True)) for row in value["data"]]
+    if not value or not all(isinstance(cell, dict) for cell in value.values()):
+        return []
+    labels = list(dict.fromkeys(label for cell in value.values() for label in cell))
+    has_known_column = not leading_columns(None).isdisjoint(map(column_key, value))
+    if has_known_column or all(str(label).isdigit() for label in labels):
+        return [{key: cell.get(label) for key, cell in value.items()} for label in labels]
+    return list(value.values()) if all(str(key).isdigit() for key in value) else []
+
+
 def _choose(
     rows: Sequence[Mapping[str, Any]], column: str | None, name: str
 ) -> list[tuple[str, ...]]:
@@ -89,36 +131,39 @@ def _choose(
             has = f"Its columns are {', '.join(keys)}." if keys else "It has no columns."
             raise ValueError(f"{name} has no column {missing[0]!r}. {has}")
         return [asked]
-    if not any(not _is_blank(cell) for row in rows for cell in row.values()):
+    is_empty = all(_is_blank(cell) for row in rows for cell in row.values())
+    if is_empty or not leading_columns(None).isdisjoint(keys):
         return list(KNOWN_COLUMNS)
-    if not leading_columns(None).isdisjoint(keys):
-        return [group for group in KNOWN_COLUMNS if group[0] in keys]
-    likely = [key for key in keys if any(_is_sample(row.get(key)) for row in rows)]
-    likely = [key for key in likely if key != "attention_mask"]
+    columns = {key: [row.get(key) for row in rows] for key in keys if key != "attention_mask"}
+    likely = [key for key, cells in columns.items() if any(map(_is_sample, cells))]
+    if len(likely) == 1 and any(map(_is_ids, columns[likely[0]])):
+        # Beside a list of words, a list of numbers may well be their tags.
+        likely = [key for key in columns if key in likely or any(map(_is_words, columns[key]))]
     if len(likely) != 1:
         why = "several columns that may hold its text" if likely else "no column of text or ids"
         raise ValueError(
             f"{name} has {why}: {', '.join(likely or keys[:20])}. Name the column to read, or "
             "several with commas between them."
         )
-    return [(likely[0],)]
+    return [(likely[0],), *KNOWN_COLUMNS]
 
 
-def _read_row(
-    row: Mapping[str, Any], choices: list[tuple[str, ...]], name: str
-) -> Iterator[Sample]:
-    for group in choices:
-        cells = {key: row[key] for key in group if not _is_blank(row.get(key))}
-        if len(cells) > 1 and all(isinstance(cell, str) for cell in cells.values()):
-            yield from _read_cell("\n\n".join(cells.values()), None, name)
-        elif len(cells) > 1 and all(_is_chat(cell) for cell in cells.values()):
-            yield _chat([message for cell in cells.values() for message in cell])
-        else:
-            mask = _parsed(row.get("attention_mask"))
-            for key, cell in cells.items():
-                yield from _read_cell(_parsed(cell) if key in _LISTS else cell, mask, name)
-        if cells:
-            return
+def _chosen_cells(row: Mapping[str, Any], groups: list[tuple[str, ...]]) -> dict[str, Any]:
+    """Those of the first group that has any. Groups share columns, so its own first one counts."""
+    for group in sorted(groups, key=lambda group: _is_blank(row.get(group[0]))):
+        if cells := {key: row[key] for key in group if not _is_blank(row.get(key))}:
+            return cells
+    return {}
+
+
+def _read_cells(cells: Mapping[str, Any], mask: Any, name: str) -> Iterator[Sample]:
+    if len(cells) > 1 and all(isinstance(cell, str) for cell in cells.values()):
+        yield from _read_cell("\n\n".join(cells.values()), None, name)
+    elif len(cells) > 1 and all(_is_chat(cell) for cell in cells.values()):
+        yield _chat([message for cell in cells.values() for message in cell])
+    else:
+        for key, cell in cells.items():
+            yield from _read_cell(_parsed(cell) if key in _LISTS else cell, _parsed(mask), name)
 
 
 def _read_cell(cell: Any, mask: Any, name: str) -> Iterator[Sample]:
@@ -178,7 +223,7 @@ def _parsed(cell: Any) -> Any:
     for parse in (json.loads, ast.literal_eval):
         try:
             return parse(cell.strip())
-        except (ValueError, SyntaxError):
+        except (ValueError, SyntaxError, TypeError, MemoryError):  # The last: too deep for Python.
             continue
     raise ValueError(f"Cannot read {cell[:60]!r} as a list. Save the data as JSON Lines.")
 
@@ -213,7 +258,12 @@ def _is_prose(cell: Any) -> bool:
     """More than a name or a number: several words, or a script that has no spaces."""
     if not isinstance(cell, str) or not any(map(str.isalpha, cell)):
         return False
-    return len(cell.split()) > 1 or not cell.isascii()
+    start = unicodedata.normalize("NFKD", cell[:1000])  # An accent makes no other script.
+    return len(start.split()) > 1 or not "".join(filter(str.isalpha, start)).isascii()
+
+
+def _is_words(cell: Any) -> bool:
+    return isinstance(cell, list | tuple) and any(isinstance(each, str) for each in cell)
 
 
 def _is_sample(cell: Any) -> bool:

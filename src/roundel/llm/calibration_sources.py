@@ -3,6 +3,7 @@
 import bz2
 import contextlib
 import csv
+import dataclasses
 import gzip
 import io
 import itertools
@@ -19,15 +20,31 @@ from typing import Any, NamedTuple, TextIO
 import numpy as np
 import safetensors.numpy
 
-from roundel.decoding import detect_encoding
+from roundel.decoding import open_text
 from roundel.llm.calibration_tables import table_rows
+from roundel.nesting import check_nesting
 
-_COMPRESSIONS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+MOST_AT_ONCE = 2**30
+"""The characters of one JSON value, and the bytes of an unpacked .npz file."""
+
+
+def _open_zstd(path: Path) -> Any:
+    import pyarrow
+
+    return pyarrow.input_stream(path, compression="zstd")
+
+
+_COMPRESSIONS: dict[str, Any] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": _open_zstd,
+}
 _JSON, _TABLES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
 _ARRAYS, _PICKLES = (".npy", ".npz", ".safetensors"), (".pt", ".pth", ".pkl", ".pickle")
 _FILES = (*_COMPRESSIONS, *_JSON, *_TABLES, *_ARRAYS, *_PICKLES, ".parquet", ".txt", ".md", ".raw")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
-_SNIFFED_BYTES = 2**22
+_PIECE = 2**20
 _DAMAGE = (
     OSError,
     EOFError,
@@ -39,32 +56,52 @@ _DAMAGE = (
 )
 
 
-class Prose(NamedTuple):
+@dataclasses.dataclass
+class Prose:
     """One long text, as against rows."""
 
     file: TextIO
+    text: str = ""
+
+    def start(self, size: int) -> str:
+        """Its first characters."""
+        pieces, count = [self.text], len(self.text)
+        while count < size and (more := self.file.read(min(size - count, _PIECE))):
+            # Files that were joined have marks in the middle, and DOS ends a file with Ctrl-Z.
+            pieces.append(more.replace("\ufeff", "").replace("\x1a", ""))
+            count += len(pieces[-1])
+        self.text = "".join(pieces)
+        return self.text[:size]
+
+
+class Opened(NamedTuple):
+    content: Prose | Iterable[Any]
+    encoding: str | None = None
+    """None unless the source is a text file."""
 
 
 @contextlib.contextmanager
-def opened(source: Any, column: str | None) -> Iterator[Prose | Iterable[Any]]:
+def opened(source: Any, name: str, column: str | None, encoding: str | None) -> Iterator[Opened]:
     """A source's text or rows. What goes wrong while they are read becomes a ValueError."""
     if not isinstance(source, str | os.PathLike):
         is_one_value = isinstance(source, list | tuple | dict) or hasattr(source, "ndim")
-        yield [source] if is_one_value or hasattr(source, "keys") else source
+        yield Opened([source] if is_one_value or hasattr(source, "keys") else source)
         return
-    name, path = os.fspath(source), Path(source).expanduser()
+    path = Path(source).expanduser()
     try:
         with contextlib.ExitStack() as stack:
-            yield _file(path, column, stack) if path.is_file() else _data_set(name)
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{name} is not all {error.encoding} text. Save it as UTF-8.") from None
+            yield (
+                _file(path, column, encoding, stack) if path.is_file() else Opened(_data_set(name))
+            )
     except _DAMAGE as error:
         raise ValueError(
             f"Cannot read {name}: {str(error).rstrip('.')}. Check the source."
         ) from None
 
 
-def _file(path: Path, column: str | None, stack: contextlib.ExitStack) -> Prose | Iterable[Any]:
+def _file(
+    path: Path, column: str | None, encoding: str | None, stack: contextlib.ExitStack
+) -> Opened:
     suffix = path.suffix.lower()
     if suffix in _PICKLES:
         raise ValueError(
@@ -72,32 +109,23 @@ def _file(path: Path, column: str | None, stack: contextlib.ExitStack) -> Prose 
             "numpy.save or as safetensors."
         )
     if suffix in _ARRAYS:
-        return [_arrays(path, suffix)]
+        return Opened([_arrays(path, suffix)])
     if suffix == ".parquet":
         import pyarrow.parquet
 
         table = stack.enter_context(pyarrow.parquet.ParquetFile(path))
-        return (row for batch in table.iter_batches(256) for row in batch.to_pylist())
+        return Opened(row for batch in table.iter_batches(256) for row in batch.to_pylist())
 
-    binary = stack.enter_context(_COMPRESSIONS.get(suffix, open)(path, "rb"))
+    binary = stack.enter_context(_COMPRESSIONS.get(suffix, io.FileIO)(path))
     if suffix in _COMPRESSIONS:
         suffix = Path(path.stem).suffix.lower()
-    head = binary.read(_SNIFFED_BYTES)
-    encoding, errors = detect_encoding(head)
-    start = head.decode(encoding, "replace")
-    # Windows-1252 lacks five bytes, which text does not have and packed data soon does.
-    if "\0" in start or (encoding == "cp1252" and "\ufffd" in start):
-        raise ValueError(
-            f"{path} is not text in a known encoding. Unpack or export it and save it as UTF-8, "
-            "or save token ids as .npy."
-        )
-    binary.seek(0)
-    file = stack.enter_context(io.TextIOWrapper(binary, encoding, errors))
+    file, start = stack.enter_context(open_text(binary, str(path), encoding))
     if suffix in _TABLES:
-        return table_rows(file, "\t" if suffix == ".tsv" else ",", column, str(path))
+        rows = table_rows(file, "\t" if suffix == ".tsv" else ",", column, str(path))
+        return Opened(rows, file.encoding)
     if suffix in _JSON or _is_json_lines(start):
-        return _json_values(file, path)
-    return Prose(file)
+        return Opened(_json_values(file, path), file.encoding)
+    return Opened(Prose(file), file.encoding)
 
 
 def _arrays(path: Path, suffix: str) -> Any:
@@ -108,6 +136,10 @@ def _arrays(path: Path, suffix: str) -> Any:
         if isinstance(loaded, np.ndarray):
             return loaded
         with loaded:
+            if sum(entry.file_size for entry in loaded.zip.infolist()) > MOST_AT_ONCE:
+                raise OSError(
+                    f"it unpacks to over {MOST_AT_ONCE:,} bytes, which only .npy may have"
+                )
             return dict(loaded)
     except ValueError:
         raise ValueError(
@@ -120,7 +152,7 @@ def _is_json_lines(start: str) -> bool:
     try:
         lines = itertools.islice(filter(str.strip, io.StringIO(start, newline=None)), 2)
         return {type(json.loads(line)) for line in lines} == {dict}
-    except ValueError:
+    except (ValueError, RecursionError):
         return False
 
 
@@ -144,9 +176,17 @@ def _json_values(file: TextIO, path: Path) -> Iterator[Any]:
                 ) from None
             # The value goes on. Reading as much again keeps the work in proportion to its size.
             lines_before += text.count("\n", 0, place)
-            more = file.read(len(text) - place) + file.readline()
+            room = MOST_AT_ONCE + 1 - (len(text) - place)
+            more = file.read(min(len(text) - place, room))
+            more += file.readline(room - len(more))
+            if len(more) == room:
+                raise ValueError(
+                    f"{path} has a JSON value of over {MOST_AT_ONCE:,} characters at line "
+                    f"{lines_before + 1}. Save it as JSON Lines, with shorter rows."
+                ) from None
             text, place, at_end = text[place:] + more, 0, not more
         else:
+            check_nesting(value)
             yield value
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from roundel.formats.names import parse_format
+from roundel.formats.names import check_name_length, parse_format
 from roundel.ops.recipe import Recipe
 from roundel.spelling import did_you_mean
 
@@ -28,6 +28,7 @@ def parse_recipe(name: str) -> Recipe:
     >>> parse_recipe("HBFP6") == Recipe.hbfp(5), str(parse_recipe("weights:mxfp4"))
     (True, 'weights:mxfp4')
     """
+    check_name_length(name)
     key = name.strip().lower()
     if preset := PRESETS.get(key.replace("_", "-")):
         return preset()

@@ -88,6 +88,11 @@ class RunConfig(Config):
         )
         if self.restart_epochs and self.lr_schedule_name != "cosine":
             raise ValueError("restart_epochs needs the cosine schedule. Remove one of the two.")
+        if (self.warmup_epochs + self.n_epochs) * (self.batch_per_epoch or 1) >= 2**31:
+            raise ValueError(
+                "Steps are counted in int32, so a run must have fewer than 2**31. "
+                "Lower n_epochs or batch_per_epoch."
+            )
         self._base_optimizer()
 
     @property

@@ -5,13 +5,13 @@ import re
 
 import optax
 
-from roundel.configs import did_you_mean
 from roundel.formats.scaled import BFP
 from roundel.ops.names import parse_recipe
 from roundel.ops.recipe import Recipe
 from roundel.optim.grid import on_grid, with_shadow
 from roundel.optim.run_config import RunConfig
 from roundel.optim.state import quantize_state
+from roundel.spelling import did_you_mean
 
 BASELINE = "float32"
 MODIFIERS = ("no-shadow", "state8")

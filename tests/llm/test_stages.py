@@ -16,6 +16,7 @@ from roundel.llm.distillation import Distillation, QuantizedBlock
 from roundel.llm.moments import gram
 from roundel.llm.sensitivity import Sensitivity, probe
 from roundel.llm.taps import Tapped
+from tests.jaxprs import sequential_steps
 from tests.llm import toy_model as toy
 
 HEAD = Tapped(toy.head, "float32")
@@ -38,9 +39,9 @@ def damped(moments, share):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("outputs", [5, 35])
-def test_each_value_is_rounded_from_its_best_place_given_those_before(seed, outputs):
-    random, inputs = np.random.default_rng(seed), 6
+@pytest.mark.parametrize(("inputs", "outputs"), [(6, 5), (6, 35), (129, 2)])
+def test_each_value_is_rounded_from_its_best_place_given_those_before(seed, inputs, outputs):
+    random = np.random.default_rng(seed)
     w = random.normal(size=(inputs, outputs)).astype(np.float32)
     h, g = correlated(random, inputs), correlated(random, outputs)
     weight = Weight("w", w.shape, w.dtype, rd.FixedPoint(8, 1), -1, (0,))
@@ -60,6 +61,15 @@ def test_each_value_is_rounded_from_its_best_place_given_those_before(seed, outp
             now = row * outputs + columns[first : first + run]
             expected[now], free[now] = np.round(2 * expected[now]) / 2, False
     np.testing.assert_array_equal(rd.decode(stored), expected.reshape(w.shape))
+
+
+@pytest.mark.parametrize("shape", [(576, 192), (14336, 4096)])
+def test_the_solver_takes_little_more_than_a_step_for_each_input(shape):
+    weight = Weight("w", shape, np.dtype("float32"), rd.Int(3, 64), 0, (0,))
+    inputs, outputs = shape
+    w, h, g = (jax.ShapeDtypeStruct(s, "float32") for s in (shape, [inputs] * 2, [outputs] * 2))
+    solve = jax.make_jaxpr(lambda w, h, g: solving.solved(weight, w, 1.0, solving.Problem(h, g)))
+    assert inputs <= sequential_steps(solve(w, h, g).jaxpr) <= 1.35 * inputs
 
 
 def test_a_layer_undoes_most_of_a_linear_error_in_its_inputs():

@@ -73,7 +73,10 @@ def with_best_spans(weight: Weight, start: Start, errors: Callable[[Start], Arra
 
     def error(factor: Array) -> Array:
         candidate = start._replace(span=span.times(factor, factor))
-        return blocking.split(errors(candidate)).sum(blocking.inner_axes)
+        # A product with ones: on a CPU, a sum over each block takes several times as long.
+        ones = jnp.ones(blocking.sizes, jnp.float32)
+        axes = blocking.inner_axes, tuple(range(ones.ndim))
+        return jnp.tensordot(blocking.split(errors(candidate)), ones, axes, precision="highest")
 
     coarse = isinstance(weight.format.scaling, PowerOfTwoScaling)
     # The format's own scale comes first, and so wins a tie.
@@ -128,22 +131,31 @@ def compensate(weight: Weight, values: Array, scale: Array, zero: Array, shares:
     def in_runs(x: Array, fill: float) -> Array:
         return jnp.pad(x, ((0, spare), (0, 0)), constant_values=fill).reshape(-1, size, outputs)
 
-    def one_input(errors: Array, entry: tuple[Array, ...]) -> tuple[Array, Array]:
-        index, share, row, scale, zero = entry
-        row -= share @ errors
-        return errors.at[index].set(row - stored_values(weight, row, scale, zero)), row
-
     def one_run(errors: Array, entry: tuple[Array, ...]) -> tuple[Array, Array]:
         first, rows, scale, zero = entry
         share = lax.dynamic_slice_in_dim(shares, first, size)
         within = lax.dynamic_slice_in_dim(share, first, size, axis=1)
-        entries = (jnp.arange(size), within, rows - share @ errors, scale, zero)
-        new_errors, rows = lax.scan(one_input, jnp.zeros_like(rows), entries)
+        new_errors, rows = round_in_turn(weight, rows - share @ errors, scale, zero, within)
         return lax.dynamic_update_slice_in_dim(errors, new_errors, first, 0), rows
 
     runs = (jnp.arange(0, inputs, size), in_runs(values, 0), in_runs(scale, 1), in_runs(zero, 0))
     _, shifted = lax.scan(one_run, jnp.zeros((inputs + spare, outputs), jnp.float32), runs)
     return shifted.reshape(-1, outputs)[:inputs]
+
+
+def round_in_turn(
+    weight: Weight, rows: Array, scale: Array, zero: Array, shares: Array
+) -> tuple[Array, Array]:
+    """Round a few rows, one a step. Gives each one's error, and the row as it stood at its turn."""
+
+    def one_input(errors: Array, entry: tuple[Array, ...]) -> tuple[Array, Array]:
+        index, share, row, scale, zero = entry
+        # Not a product: a step then needs no call to a library for matrices.
+        row -= (share[:, None] * errors).sum(0)
+        return errors.at[index].set(row - stored_values(weight, row, scale, zero)), row
+
+    entries = (jnp.arange(len(rows)), shares, rows, scale, zero)
+    return lax.scan(one_input, jnp.zeros_like(rows), entries)
 
 
 def to_matrix(weight: Weight, x: Array) -> Array:

@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array
 
 from roundel.arrays import elements
@@ -22,14 +21,13 @@ from roundel.learned.starts import (
     compensate,
     error_shares,
     from_matrix,
-    stored_values,
     to_matrix,
     with_best_spans,
 )
 from roundel.learned.weights import Start, Weight
+from roundel.llm.wavefront import compensate_both_ways
 
 _INPUT_DAMPING, _RIDGE = 0.12, 0.4
-_OUTPUT_RUNS = 16
 
 
 class Problem(NamedTuple):
@@ -114,8 +112,9 @@ def _shifted(weight: Weight, start: Start, problem: Problem) -> Start:
             problem.fisher * jnp.outer(sizes, sizes), problem.fisher_damping
         )
         shares *= sizes[order, None] / sizes[order]
-        columns = [x[:, order] for x in (values, scale, zero)]
-        shifted = _both_ways(weight, columns, row_shares, shares)[:, jnp.argsort(order)]
+        values, scale, zero = (x[:, order] for x in (values, scale, zero))
+        shifted = compensate_both_ways(weight, values, scale, zero, row_shares, shares)
+        shifted = shifted[:, jnp.argsort(order)]
     return start._replace(values=_if_finite(from_matrix(weight, shifted[unsorted]), start.values))
 
 
@@ -147,35 +146,6 @@ def _expected_errors(weight: Weight, start: Start, luck: Array) -> Array:
     now = jnp.square(inside - elements.round_unbounded(element, inside, jnp.round))
     usual = jnp.square(elements.step_at(element, inside)) / 12
     return jnp.square(scale) * (jnp.square(position - inside) + usual + luck * (now - usual))
-
-
-def _both_ways(weight: Weight, matrices: list[Array], row_shares: Array, shares: Array) -> Array:
-    """GPTQ on a run of columns, whose error later runs take. `matrices`: values, scales, zeros."""
-    outputs = len(shares)
-    size = -(-outputs // _OUTPUT_RUNS)
-    spare = -outputs % size
-    shares = jnp.pad(shares, (0, spare))
-    values, scale, zero = (
-        jnp.pad(x, ((0, 0), (0, spare)), constant_values=fill)
-        for x, fill in zip(matrices, (0, 1, 0), strict=True)
-    )
-
-    def one_run(errors: Array, first: Array) -> tuple[Array, Array]:
-        def own(x: Array) -> Array:
-            return lax.dynamic_slice_in_dim(x, first, size, axis=1)
-
-        share = lax.dynamic_slice_in_dim(shares, first, size)
-        aim = own(values) - errors @ share.T
-        shifted = compensate(weight, aim, own(scale), own(zero), row_shares)
-        missed = aim - stored_values(weight, shifted, own(scale), own(zero))
-        # Columns of one run took nothing from each other, so the later ones still owe it.
-        owed = jax.scipy.linalg.solve_triangular(
-            own(share), missed.T, lower=True, unit_diagonal=True
-        )
-        return lax.dynamic_update_slice_in_dim(errors, owed.T, first, 1), shifted
-
-    _, runs = lax.scan(one_run, jnp.zeros_like(values), jnp.arange(0, outputs, size))
-    return runs.transpose(1, 0, 2).reshape(values.shape)[:, :outputs]
 
 
 def _if_finite(values: Array, otherwise: Array) -> Array:

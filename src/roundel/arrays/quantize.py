@@ -62,6 +62,23 @@ class Quantizer:
     def __call__(self, x: ArrayLike, key: Any = None) -> Array:
         return _quantize(self, grid.checked_array(x), grid.checked_key(key, self.needs_key))
 
+    def __eq__(self, other: object) -> bool:
+        # With a subclass's own attributes too, or jit would run one's program for another.
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash((self.format, self.rounding, self.gradient, self.axis))
+
+
+def require_plain(quantizer: Quantizer | None, user: str) -> None:
+    """For code that reads a quantizer's settings and never calls it."""
+    if quantizer is not None and type(quantizer).__call__ is not Quantizer.__call__:
+        raise TypeError(
+            f"{type(quantizer).__name__} has its own __call__, which {user} would not run: it "
+            "reads only the format and the rounding. Give a plain Quantizer, with a rounding "
+            "function of your own if you need one."
+        )
+
 
 def quantize(
     x: ArrayLike,

@@ -11,7 +11,7 @@ from jax.extend.core.primitives import conv_general_dilated_p
 from roundel.arrays import grid
 from roundel.arrays.blocking import Axis, Blocking
 from roundel.arrays.qarray import decode, is_qarray
-from roundel.arrays.quantize import Quantizer
+from roundel.arrays.quantize import Quantizer, require_plain
 from roundel.formats.base import Format
 from roundel.formats.names import as_format
 from roundel.learned.block import BlockFunction
@@ -99,9 +99,12 @@ def checked_config(config: RoundingConfig | None) -> RoundingConfig:
 
 
 def _format(value: Any) -> Format | Quantizer | None:
-    if isinstance(value, Quantizer) and (value.rounding, value.gradient) != (nearest, "straight"):
+    if not isinstance(value, Quantizer):
+        return None if value is None else as_format(value)
+    require_plain(value, "learned rounding")
+    if (value.rounding, value.gradient) != (nearest, "straight"):
         raise ValueError("The rounding is learned. Give a Quantizer only its format and its axis.")
-    return value if value is None or isinstance(value, Quantizer) else as_format(value)
+    return value
 
 
 def _formats(surveys: Mapping[str, Survey], rules: Rules[Any]) -> dict[str, Format | Quantizer]:

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, Literal, TypeAlias
 
-from roundel.arrays.quantize import Quantizer
+from roundel.arrays.quantize import Quantizer, require_plain
 from roundel.formats.base import is_integer
 from roundel.formats.elements import FixedPoint
 from roundel.formats.names import FormatLike
@@ -192,6 +192,7 @@ def _operand(operand: Operand | FormatLike) -> Operand:
     if operand == "reuse":
         return "reuse"
     quantizer = operand if isinstance(operand, Quantizer) else Quantizer(operand)
+    require_plain(quantizer, "a recipe")
     if quantizer.axis != -1 or quantizer.gradient != "straight":
         raise ValueError(
             "In a recipe, the product chooses each quantizer's axis and the backward passes give "

@@ -30,6 +30,8 @@ from roundel.optim.optimizers import adam, adamw, lamb, rmsprop, sgd
 from roundel.optim.run_config import RunConfig
 from roundel.optim.shadow import bfp_shadow, narrow_params, shadow, wide_params
 from roundel.optim.state import dequantize_state, quantize_state
+from roundel.optim.state_saving import restore_state
+from roundel.optim.state_sharding import buffer_sharding, is_buffer
 from roundel.rewrite.matmuls import quantize_matmuls
 from roundel.rewrite.report import report_matmuls
 from roundel.rounding import down, nearest, nearest_away, stochastic, toward_zero
@@ -59,6 +61,7 @@ __all__ = [
     "adam",
     "adamw",
     "bfp_shadow",
+    "buffer_sharding",
     "cayley_sgd",
     "clip_grad_norm",
     "conv_general_dilated",
@@ -70,6 +73,7 @@ __all__ = [
     "encode",
     "fixed_point",
     "fixed_point_sgd",
+    "is_buffer",
     "lamb",
     "learn_blocks",
     "learn_rotation",
@@ -88,6 +92,7 @@ __all__ = [
     "reestimate_batch_norm",
     "register_name",
     "report_matmuls",
+    "restore_state",
     "rmsprop",
     "rotate_inputs",
     "save",

@@ -117,8 +117,8 @@ def test_a_second_moment_of_ones_own_can_be_named():
     class Mine(NamedTuple):
         squares: jax.Array
 
-    tx = optax.GradientTransformation(lambda w: Mine(w * w), lambda g, state, _: (g, state))
     w = jnp.array([1.0, 1e-4])
+    tx = optax.GradientTransformation(lambda _: Mine(w * w), lambda g, state, _: (g, Mine(g)))
     plain, named = (rd.quantize_state(tx, second_moments=names) for names in ([], ["squares"]))
     assert rd.dequantize_state(plain.init(w)).squares[1] == 0
     assert rd.dequantize_state(named.init(w)).squares[1] > 0

@@ -67,6 +67,10 @@ OPTIMIZERS = {
     ),
     "wrapper": rd.with_shadow(RUN.optimizer(rd.quantize_state), "bfp8-t4x4", "bfp16-t4x4"),
 }
+# Apart from Adafactor's, 0.1.0 stored some buffer of each of these in another way than now.
+QUANTIZED = rd.quantize_state(
+    optax.chain(optax.contrib.muon(0.1), optax.adafactor(0.1), optax.contrib.prodigy())
+)
 
 
 def values(*shape):
@@ -104,6 +108,15 @@ def train(folder=None, on_step=lambda history: None):
     return train_arm(experiment, Arm.parse("hbfp8"), checkpoints, on_step)
 
 
+def write_quantized(folder):
+    params = {"kernel": values(6, 10)}
+    state = jax.jit(lambda p: QUANTIZED.update(p, QUANTIZED.init(p), p)[1])(params)
+    both = jax.device_get({"state": state, "values": rd.dequantize_state(state)})
+    (folder / "quantized.msgpack").write_bytes(serialization.to_bytes(both))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(folder / "quantized.orbax", both["state"])
+
+
 def write(folder):
     folder.mkdir()
     arrays = {name: rd.encode(values(6, 10), name, axis=axis) for name, axis in ARRAYS.items()}
@@ -119,6 +132,7 @@ def write(folder):
             checkpointer.save(folder / f"{name}.orbax", checkpoint)
         expected[name] = three_steps(name, checkpoint)[1]
 
+    write_quantized(folder)
     for name, config in CONFIGS.items():
         (folder / f"{name}.json").write_text(json.dumps(config.to_dict(), indent=1) + "\n")
 

@@ -47,6 +47,24 @@ def test_an_optimizer_takes_the_same_steps(release, name):
     assert_close(wide, expected["1"], atol=2.0**-14)
 
 
+def test_buffers_that_are_now_stored_in_another_way_are_converted(release):
+    params, saved = {"kernel": stored.values(6, 10)}, read(release / "quantized.msgpack")
+    like = jax.eval_shape(stored.QUANTIZED.init, params)
+    state = serialization.from_state_dict(like, saved["state"])
+    with ocp.StandardCheckpointer() as checkpointer:
+        assert_same(
+            rd.restore_state(like, checkpointer.restore(release / "quantized.orbax")), state
+        )
+
+    def assert_near(actual, expected):  # Within half a step of int8, twice over for a root.
+        assert_close(actual, expected, atol=np.abs(expected).max() / 127)
+
+    values = serialization.to_state_dict(jax.jit(rd.dequantize_state)(state))
+    jax.tree.map(assert_near, values, saved["values"])
+    after = jax.eval_shape(stored.QUANTIZED.update, params, state, params)[1]
+    assert jax.tree.structure(after) == jax.tree.structure(state) == jax.tree.structure(like)
+
+
 @pytest.mark.parametrize(("name", "config"), stored.CONFIGS.items(), ids=list(stored.CONFIGS))
 def test_a_config_keeps_every_setting(release, name, config):
     path = release / f"{name}.json"

@@ -10,6 +10,7 @@ import optax
 from jaxtyping import Array
 
 from roundel.optim.hyperparams import version
+from roundel.optim.leafwise import require_real
 
 
 class MomentumState(NamedTuple):
@@ -26,7 +27,7 @@ def sign_sgd(
     weight_decay: float = 0.0,
     nesterov: bool = False,
     maximize: bool = False,
-) -> optax.GradientTransformation:
+) -> optax.GradientTransformationExtraArgs:
     """Move each parameter by the learning rate, along the sign of `torch.optim.SGD`'s step.
 
     With g = ±gradient + weight_decay * parameter, the buffer b is g on the first step and then
@@ -57,12 +58,16 @@ def sign_sgd(
         rate = _rate(learning_rate, state)
         return jax.tree.map(lambda g: -rate * jnp.sign(g), step), _advanced(state, buffer)
 
-    return optax.GradientTransformation(lambda params: _initial(params, momentum), update)
+    def init(params: Any) -> MomentumState:
+        require_real(params, "sign_sgd")
+        return _initial(params, momentum)
+
+    return optax.with_extra_args_support(optax.GradientTransformation(init, update))
 
 
 def cayley_sgd(
     learning_rate: optax.ScalarOrSchedule = 1e-3, momentum: float = 0.0
-) -> optax.GradientTransformation:
+) -> optax.GradientTransformationExtraArgs:
     """Descend while each matrix keeps orthonormal columns, or rows if it is wide.
 
     The method is Li, Fuxin and Todorovic's (ICLR 2020). For X with gradient G and momentum M:
@@ -81,7 +86,7 @@ def cayley_sgd(
 
     def init(params: Any) -> MomentumState:
         for path, leaf in jax.tree.leaves_with_path(params):
-            if jnp.ndim(leaf) < 2 or _wide(leaf).dtype != leaf.dtype:
+            if jnp.ndim(leaf) < 2 or _wide(leaf).dtype != leaf.dtype or jnp.iscomplexobj(leaf):
                 raise ValueError(
                     f"cayley_sgd takes float32 matrices, but params{jax.tree_util.keystr(path)} is "
                     f"{jnp.result_type(leaf)}{list(jnp.shape(leaf))}. Convert it, or give it "
@@ -101,7 +106,7 @@ def cayley_sgd(
         updates, buffer = (jax.tree.unflatten(tree, [r[i] for r in results]) for i in (0, 1))
         return updates, _advanced(state, None if state.momentum is None else buffer)
 
-    return optax.GradientTransformation(init, update)
+    return optax.with_extra_args_support(optax.GradientTransformation(init, update))
 
 
 def _cayley_step(x: Array, pull: Array, rate: Any) -> tuple[Array, Array]:

@@ -6,9 +6,9 @@ import optax
 
 from roundel.optim.grid import on_grid
 from roundel.optim.hyperparams import Hyperparam, is_zero, with_hyperparams
-from roundel.optim.leafwise import FormatOrRules
+from roundel.optim.leafwise import STOCHASTIC, FormatOrRules
 from roundel.optim.state import dequantize_state, quantize_state
-from roundel.rounding import Rounding, stochastic
+from roundel.rounding import Rounding
 
 
 def fixed_point_sgd(
@@ -20,7 +20,7 @@ def fixed_point_sgd(
     nesterov: bool = False,
     weight_decay: Hyperparam = 0.0,
     round_momentum_first: bool = False,
-    rounding: Rounding = stochastic,
+    rounding: Rounding = STOCHASTIC,
     seed: int = 0,
 ) -> optax.GradientTransformationExtraArgs:
     """Take `sgd`'s step, then round the weights to `format` and store the momentum as codes.

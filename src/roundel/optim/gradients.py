@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from roundel.optim.hyperparams import Hyperparam, check_hyperparam, version, with_hyperparams
-from roundel.optim.leafwise import sharded_like, widen
+from roundel.optim.leafwise import require_real, sharded_like, values_for, widen
 from roundel.optim.precision import check_dtypes, in_float32, update_if
 from roundel.rules import Rules, RulesLike, as_rules
 
@@ -64,6 +64,8 @@ def accumulate_gradients(
         raise ValueError(f'mode must be "mean", "sum" or "running_mean", not {mode!r}.')
 
     def init(params: optax.Params) -> AccumulatorState:
+        if dtype is not None:
+            require_real(params, "An accumulator with a dtype")
         zeros = sharded_like(params, optax.tree.zeros_like(widen(params), dtype))
         return AccumulatorState(version(1), jnp.zeros([], jnp.int32), zeros, inner.init(params))
 
@@ -105,7 +107,11 @@ def param_groups(
         str(index): optax.set_to_zero() if optimizer is None else check_optimizer(optimizer)
         for index, (_, optimizer) in enumerate(pairs)
     }
-    return optax.partition(optimizers, labels.over)
+
+    def label(params: optax.Params) -> Any:
+        return jax.tree.unflatten(jax.tree.structure(params), values_for(labels, params))
+
+    return optax.partition(optimizers, label)
 
 
 def check_optimizer(optimizer: Any) -> optax.GradientTransformationExtraArgs:
@@ -120,7 +126,16 @@ def check_optimizer(optimizer: Any) -> optax.GradientTransformationExtraArgs:
     return optax.with_extra_args_support(optimizer)
 
 
-def check_count(name: str, count: Any) -> int:
+def is_known(*settings: Any) -> bool:
+    """False under `jit` for what `optax.inject_hyperparams` passes, which cannot be checked."""
+    return not any(isinstance(setting, jax.core.Tracer) for setting in settings)
+
+
+def check_count(name: str, count: Any) -> Any:
+    """`count` as an int, or as the array that `optax.inject_hyperparams` made of one."""
+    is_array = isinstance(count, jax.Array) and not count.ndim and count.dtype.kind in "iu"
+    if is_array and (not is_known(count) or count >= 1):
+        return count
     if isinstance(count, bool) or not isinstance(count, numbers.Integral) or int(count) < 1:
         raise ValueError(f"{name} must be a whole number of at least 1, not {count!r}.")
     return int(count)

@@ -9,8 +9,8 @@ import optax
 from roundel.arrays.qarray import decode
 from roundel.optim import leafwise
 from roundel.optim.gradients import check_optimizer
-from roundel.optim.leafwise import FormatOrRules, NoiseState, QuantizerRules, widen
-from roundel.rounding import Rounding, stochastic
+from roundel.optim.leafwise import STOCHASTIC, FormatOrRules, NoiseState, QuantizerRules, widen
+from roundel.rounding import Rounding
 
 _GRADIENT_STREAM, _WEIGHT_STREAM = 1, 2
 _NARROW, _WIDE = 0, 1
@@ -26,8 +26,8 @@ class GridState(NamedTuple):
 
 
 def quantize_gradients(
-    format: FormatOrRules, rounding: Rounding = stochastic, seed: int = 0
-) -> optax.GradientTransformation:
+    format: FormatOrRules, rounding: Rounding = STOCHASTIC, seed: int = 0
+) -> optax.GradientTransformationExtraArgs:
     """Round whatever comes down the chain. Put it before a loss scale is removed, not after.
 
     >>> import roundel as rd
@@ -50,14 +50,14 @@ def quantize_gradients(
         rounded = [x if quantizer is None else quantizer(x, key) for quantizer, x, key in each]
         return jax.tree.unflatten(structure, rounded), state.advance()
 
-    return optax.GradientTransformation(init, update)
+    return optax.with_extra_args_support(optax.GradientTransformation(init, update))
 
 
 def with_shadow(
     optimizer: optax.GradientTransformation,
     narrow: FormatOrRules,
     wide: FormatOrRules,
-    rounding: Rounding = stochastic,
+    rounding: Rounding = STOCHASTIC,
     seed: int = 0,
 ) -> optax.GradientTransformationExtraArgs:
     """Step `optimizer` from wide weights, held as codes, and land the parameters on a narrow grid.
@@ -69,14 +69,14 @@ def with_shadow(
     has a float32 shadow. `update(..., as_params=True)` returns the new parameters in place of
     updates, for grids so wide that p + (q - p) is not q.
     """
-    wide_rules = leafwise.quantizer_rules(wide, rounding)
+    wide_rules = leafwise.quantizer_rules(wide, rounding, plain_for="with_shadow")
     return _owning_the_step("with_shadow", optimizer, narrow, wide_rules, rounding, seed)
 
 
 def on_grid(
     optimizer: optax.GradientTransformation,
     format: FormatOrRules,
-    rounding: Rounding = stochastic,
+    rounding: Rounding = STOCHASTIC,
     seed: int = 0,
 ) -> optax.GradientTransformationExtraArgs:
     """`with_shadow` with no shadow: round the parameters after each of `optimizer`'s steps.
@@ -95,7 +95,7 @@ def _owning_the_step(
     seed: int,
 ) -> optax.GradientTransformationExtraArgs:
     inner = check_optimizer(optimizer)
-    narrow_rules = leafwise.quantizer_rules(narrow, rounding)
+    narrow_rules = leafwise.quantizer_rules(narrow, rounding, plain_for=who)
     leafwise.check_seed(seed)
 
     def store(values: Any, noise: NoiseState) -> Any:

@@ -39,6 +39,21 @@ class Variable:
 Hyperparam: TypeAlias = optax.ScalarOrSchedule | Variable
 
 
+class _InjectedName(str):
+    """A key that is saved as its text, but that a search for that text does not find.
+
+    `optax.inject_hyperparams` holds the value under this name, and `optax.tree.get` wants only one.
+    """
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _InjectedName) and str(self) == str(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
+
 class Hyperparams(NamedTuple):
     """Each variable's value. Constants and schedules are None, which holds no array."""
 
@@ -81,11 +96,11 @@ def set_hyperparams(state: optax.OptState, *, group: int | None = None, **values
     """
     if group is not None:
         return _set_in_group(state, str(group), values)
-    holders = find_nodes(state, Hyperparams)
+    holders = [_by_name(holder) for holder in find_nodes(state, Hyperparams)]
     for name, value in values.items():
-        slots = [holder.values[name] for holder in holders if name in holder.values]
+        slots = [holder[name] for holder in holders if name in holder]
         if not slots:
-            known = sorted({key for holder in holders for key in holder.values})
+            known = sorted({key for holder in holders for key in holder})
             raise ValueError(
                 f"The state has no hyperparameter {name!r}.{did_you_mean(name, known)} "
                 f"It has: {', '.join(known) or 'none'}."
@@ -135,22 +150,28 @@ def with_hyperparams(
 
 
 def store_variables(settings: Mapping[str, Hyperparam]) -> Hyperparams:
-    return Hyperparams(
-        {
-            name: jnp.array(setting.initial, float) if isinstance(setting, Variable) else None
-            for name, setting in settings.items()
-        }
-    )
+    values: dict[str, Array | None] = {}
+    for name, setting in settings.items():
+        if isinstance(setting, Variable):
+            values[name] = jnp.array(setting.initial, float)
+        else:
+            values[_InjectedName(name) if isinstance(setting, jax.Array) else name] = None
+    return Hyperparams(values)
+
+
+def _by_name(stored: Hyperparams) -> dict[str, Any]:
+    return {str(name): value for name, value in stored.values.items()}
 
 
 def current_values(
     settings: Mapping[str, Hyperparam], stored: Hyperparams, step: Array
 ) -> dict[str, Any]:
     values: dict[str, Any] = {}
+    slots = _by_name(stored)
     for name, setting in settings.items():
         if isinstance(setting, Variable):
-            values[name] = stored.values[name]
-        elif stored.values[name] is not None:
+            values[name] = slots[name]
+        elif slots[name] is not None:
             raise ValueError(_explain_constant(name))
         elif callable(setting):
             values[name] = jnp.asarray(setting(step), float)

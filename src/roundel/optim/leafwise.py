@@ -1,7 +1,7 @@
 """What transformations that quantize a pytree share: a quantizer and a key for each leaf."""
 
 import functools
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,18 +11,29 @@ from jaxtyping import Array
 from roundel.arrays import grid, noise
 from roundel.arrays.blocking import Blocking
 from roundel.arrays.qarray import QArray, encode
-from roundel.arrays.quantize import Quantizer
+from roundel.arrays.quantize import Quantizer, require_plain
 from roundel.arrays.sharding import compiler_sharded, is_spread, sharding_of
 from roundel.formats.base import is_integer
 from roundel.formats.names import FormatLike
-from roundel.rounding import Rounding
+from roundel.rounding import Rounding, stochastic
 from roundel.rules import Rules, RulesLike, as_rules, leaf_names
 
 STATE_VERSION = 1
+T = TypeVar("T")
 
 FormatOrRules: TypeAlias = FormatLike | Quantizer | RulesLike[FormatLike | Quantizer | None]
 """One format for every leaf, or rules. A `Quantizer` brings its own rounding and axis."""
 QuantizerRules: TypeAlias = Rules[Quantizer | None]
+
+
+class _DefaultRounding:
+    """Stands for `stochastic`. `optax.inject_hyperparams` would take a function for a schedule."""
+
+    def __repr__(self) -> str:
+        return "stochastic"
+
+
+STOCHASTIC: Any = _DefaultRounding()
 
 
 class NoiseState(NamedTuple):
@@ -52,21 +63,45 @@ def check_seed(seed: Any) -> None:
         raise TypeError(f"seed must be an integer, such as 0, not {seed!r}.")
 
 
-def quantizer_rules(format_or_rules: FormatOrRules, rounding: Rounding) -> QuantizerRules:
-    """Rules whose values are quantizers. Only a rule can say None; a missing format is an error."""
+def quantizer_rules(
+    format_or_rules: FormatOrRules, rounding: Rounding, plain_for: str | None = None
+) -> QuantizerRules:
+    """Rules whose values are quantizers. Only a rule can say None; a missing format is an error.
+
+    `plain_for` names a user that reads the quantizers' settings, and does not call them.
+    """
+    require_static(rounding=rounding)
+    rounding = stochastic if rounding is STOCHASTIC else rounding
     if format_or_rules is None:
         raise TypeError(
             "A format is needed, such as roundel.BFP(7). To leave some leaves in float, give "
             'rules, such as [("bias", None), ("*", roundel.BFP(7))].'
         )
-    return as_rules(format_or_rules).map(
+    rules = as_rules(format_or_rules).map(
         lambda v: v if v is None or isinstance(v, Quantizer) else Quantizer(v, rounding)
     )
+    if plain_for:
+        rules.map(lambda quantizer: require_plain(quantizer, plain_for))
+    return rules
+
+
+def require_static(**settings: Any) -> None:
+    if arrays := [name for name, setting in settings.items() if isinstance(setting, jax.Array)]:
+        raise TypeError(
+            f"An array was given for {' and '.join(arrays)}, which must be known when compiling. "
+            f"Under optax.inject_hyperparams, pass static_args={arrays}."
+        )
+
+
+def values_for(rules: Rules[T], tree: Any) -> list[T]:
+    """Each leaf's value. `optax.tree.map_params` calls `init` with a tree that has no leaves."""
+    names = leaf_names(tree)
+    return rules.resolve(names) if names else []
 
 
 def leaf_quantizers(rules: QuantizerRules, tree: Any) -> list[Quantizer | None]:
     """Each leaf's quantizer, after checking that it can take that leaf."""
-    return _checked(rules.resolve(leaf_names(tree)), tree)
+    return _checked(values_for(rules, tree), tree)
 
 
 def shadow_quantizers(
@@ -74,7 +109,7 @@ def shadow_quantizers(
 ) -> list[tuple[Quantizer | None, Quantizer | None]]:
     """Each leaf's narrow and wide quantizers. A leaf with no narrow one has no shadow either."""
     narrows = leaf_quantizers(narrow, tree)
-    wides = [n and w for n, w in zip(narrows, wide.resolve(leaf_names(tree)), strict=True)]
+    wides = [n and w for n, w in zip(narrows, values_for(wide, tree), strict=True)]
     return list(zip(narrows, _checked(wides, tree), strict=True))
 
 
@@ -83,6 +118,7 @@ def _checked(quantizers: list[Quantizer | None], tree: Any) -> list[Quantizer | 
     for name, quantizer, leaf in zip(leaf_names(tree), quantizers, leaves, strict=True):
         try:
             if quantizer is not None:
+                require_real(leaf, "A format")
                 Blocking.of(quantizer.format, grid.checked_array(leaf).shape, quantizer.axis)
         except (TypeError, ValueError) as error:
             message = f"Cannot quantize {name!r}. {error} The rule ({name!r}, None) leaves it out."
@@ -132,7 +168,7 @@ def widen(tree: Any) -> Any:
     """Half-precision leaves in float32: in less, Adam's epsilon and decay rates are lost."""
     halves = (jnp.bfloat16, jnp.float16)
     return jax.tree.map(
-        lambda x: x.astype(jnp.float32) if jnp.result_type(x) in halves else x, tree
+        lambda x: x.astype(jnp.float32) if getattr(x, "dtype", None) in halves else x, tree
     )
 
 
@@ -149,6 +185,16 @@ def unboxed(tree: Any) -> Any:
         return isinstance(node, nnx.Variable)
 
     return jax.tree.map(lambda x: x.get_value() if is_box(x) else x, tree, is_leaf=is_box)
+
+
+def require_real(tree: Any, who: str) -> None:
+    for name, leaf in zip(leaf_names(tree), jax.tree.leaves(tree), strict=True):
+        if jnp.issubdtype(getattr(leaf, "dtype", type(leaf)), jnp.complexfloating):
+            raise TypeError(
+                f"{who} takes real numbers, and {repr(name) if name else 'the parameter'} is "
+                "complex. Wrap the whole optimizer in optax.contrib.split_real_and_imaginary, "
+                "which steps the two parts separately, as torch does."
+            )
 
 
 def require_params(params: Any, who: str) -> None:

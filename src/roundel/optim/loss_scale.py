@@ -12,7 +12,7 @@ import optax
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from roundel.optim.gradients import check_count, check_optimizer
+from roundel.optim.gradients import check_count, check_optimizer, is_known
 from roundel.optim.hyperparams import (
     Hyperparams,
     Variable,
@@ -65,12 +65,12 @@ def dynamic_loss_scale(
     """
     check_count("growth_interval", growth_interval)
     loss_scale = loss_scale.initial if isinstance(loss_scale, Variable) else loss_scale
-    if not 0 < backoff_factor < 1 < growth_factor:
+    if is_known(backoff_factor, growth_factor) and not 0 < backoff_factor < 1 < growth_factor:
         raise ValueError(
             "backoff_factor must be between 0 and 1, and growth_factor above 1, not "
             f"{backoff_factor} and {growth_factor}."
         )
-    if not 0 < min_scale <= loss_scale <= max_scale:
+    if is_known(min_scale, loss_scale, max_scale) and not 0 < min_scale <= loss_scale <= max_scale:
         raise ValueError(
             f"loss_scale ({loss_scale}) must be from min_scale ({min_scale}) to max_scale "
             f"({max_scale}), and all three positive."
@@ -127,10 +127,13 @@ def _with_loss_scale(
         finite = jnp.array([jnp.isfinite(g).all() for g in jax.tree.leaves(gradients)]).all()
         updates, inner_state = update_if(finite, inner, gradients, state.inner, params, **extra)
         good_steps = jnp.where(finite, optax.safe_increment(state.good_steps), 0)
+        if varies:
+            changed = Hyperparams({"loss_scale": next_scale(scale, good_steps)})
+            state = state._replace(hyperparams=changed)
+        elif isinstance(initial, jax.Array):
+            # optax.inject_hyperparams may have changed it. This step's loss had the old one.
+            state = state._replace(constant_scale=initial.astype(scale.dtype))
         return updates, state._replace(
-            hyperparams=Hyperparams(
-                {"loss_scale": next_scale(scale, good_steps) if varies else None}
-            ),
             good_steps=good_steps,
             skipped_steps=jnp.where(finite, state.skipped_steps, state.skipped_steps + 1),
             inner=inner_state,

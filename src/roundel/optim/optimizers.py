@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from roundel.optim.adaptive import scale_by_adam, scale_by_capped_trust_ratio
 from roundel.optim.gradients import check_count
 from roundel.optim.hyperparams import Hyperparam, is_zero, with_hyperparams
-from roundel.optim.precision import check_dtypes, in_float32, with_buffer_dtypes
+from roundel.optim.precision import check_dtypes, for_real_params, in_float32, with_buffer_dtypes
 from roundel.optim.velocity import scale_by_combined_velocity, scale_by_velocity
 
 Optimizer: TypeAlias = optax.GradientTransformationExtraArgs
@@ -218,7 +218,7 @@ def rmsprop(
         tail = [with_buffer_dtypes(trace, trace=accumulator_dtype), optax.scale(-learning_rate)]
         return optax.chain(
             _decay(weight_decay, mask),
-            with_buffer_dtypes(root, mu=mu_dtype, nu=nu_dtype),
+            with_buffer_dtypes(for_real_params(root, "RMSprop"), mu=mu_dtype, nu=nu_dtype),
             *(reversed(tail) if tf_variant else tail),
         )
 
@@ -247,7 +247,7 @@ def _adam_moments(
 ) -> Callable[..., optax.GradientTransformation]:
     check_dtypes(mu_dtype=mu_dtype, nu_dtype=nu_dtype)
     return lambda b1, b2, eps: with_buffer_dtypes(
-        scale_by_adam(b1, b2, eps, bias_correction, amsgrad),
+        for_real_params(scale_by_adam(b1, b2, eps, bias_correction, amsgrad), "Adam"),
         mu=mu_dtype,
         nu=nu_dtype,
         nu_max=nu_dtype,

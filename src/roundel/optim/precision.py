@@ -10,7 +10,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from roundel.optim.leafwise import sharded_like, widen
+from roundel.optim.leafwise import require_real, sharded_like, widen
 
 
 def in_float32(inner: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -29,6 +29,16 @@ def in_float32(inner: optax.GradientTransformation) -> optax.GradientTransformat
     return optax.GradientTransformationExtraArgs(init, update)
 
 
+def for_real_params(inner: optax.GradientTransformation, who: str) -> optax.GradientTransformation:
+    """optax gives a complex number one second moment, where torch gives one to each part."""
+
+    def init(params: optax.Params) -> optax.OptState:
+        require_real(params, who)
+        return inner.init(params)
+
+    return optax.GradientTransformation(init, inner.update)
+
+
 def with_buffer_dtypes(
     inner: optax.GradientTransformation, **dtypes: DTypeLike | None
 ) -> optax.GradientTransformation:
@@ -41,6 +51,7 @@ def with_buffer_dtypes(
         )
 
     def store(name: str, x: Array) -> Array:
+        require_real(x, "A buffer with a dtype")
         return narrow(name, x, dtypes[name])
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:

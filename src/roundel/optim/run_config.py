@@ -173,7 +173,7 @@ class RunConfig(Config):
         share = 1 - self.ema_decay * ramp
 
         def follow(old: Array, new: Array) -> Array:
-            if not jnp.issubdtype(jnp.result_type(new), jnp.floating):
+            if not jnp.issubdtype(jnp.result_type(new), jnp.inexact):
                 return new
             return (old - share * (old - new)).astype(jnp.result_type(old))
 
@@ -248,7 +248,7 @@ class RunConfig(Config):
     def _check_no_wd_keys(self, params: optax.Params) -> None:
         names = [_folded(name) for name in leaf_names(params)]
         for key in self.no_wd_keys:
-            if not any(_folded(key) in name for name in names):
+            if names and not any(_folded(key) in name for name in names):
                 parts = sorted({part for name in names for part in name.split("/")})
                 raise ValueError(
                     f"no_wd_keys has {key!r}, which no parameter's name contains."

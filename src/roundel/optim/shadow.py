@@ -3,21 +3,22 @@
 import dataclasses
 import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from flax import struct
+from flax import nnx, struct
 from jaxtyping import Array
 
 from roundel.arrays.qarray import decode, is_qarray
 from roundel.arrays.quantize import Quantizer
 from roundel.formats.scaled import BFP, Block
-from roundel.optim import leafwise
+from roundel.optim import leafwise, shadow_check
 from roundel.optim.grid import GridState
-from roundel.optim.leafwise import FormatOrRules, NoiseState, QuantizerRules, widen
-from roundel.rounding import Rounding, stochastic
+from roundel.optim.leafwise import STOCHASTIC, FormatOrRules, NoiseState, QuantizerRules, widen
+from roundel.rounding import Rounding
 from roundel.rules import named_leaves
 
 _STREAM = 3
@@ -28,8 +29,6 @@ _NARROW, _WIDE = 0, 1
 class _Formats:
     narrow: QuantizerRules
     wide: QuantizerRules
-    # Touched only while tracing, and only to decide on a warning; no result depends on it.
-    notices: set[str] = dataclasses.field(default_factory=set, compare=False, repr=False)
 
 
 class ShadowState(struct.PyTreeNode):
@@ -41,8 +40,8 @@ class ShadowState(struct.PyTreeNode):
 
 
 def shadow(
-    narrow: FormatOrRules, wide: FormatOrRules, rounding: Rounding = stochastic, seed: int = 0
-) -> optax.GradientTransformation:
+    narrow: FormatOrRules, wide: FormatOrRules, rounding: Rounding = STOCHASTIC, seed: int = 0
+) -> optax.GradientTransformationExtraArgs:
     """Follow the parameters with weights on a wide grid, from any place in a chain.
 
     Updates pass through unchanged. With v = params + offset, each update rounds v to the wide
@@ -73,35 +72,37 @@ def shadow(
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, ShadowState]:
         leafwise.require_params(params, "A shadow")
-        if not state.formats.notices:
-            state.formats.notices.add("warned")
-            warnings.warn(
-                "roundel.narrow_params has not been called with this state, so the model trains "
-                "in float32. Compute the loss with narrow_params(params, opt_state), or use "
-                "roundel.with_shadow, which needs no such call.",
-                stacklevel=2,
-            )
 
         def follow(pair: Any, key: Array, param: Array, offset: Any) -> Any:
-            return offset if pair[1] is None else pair[1](param + offset, key) - param
+            narrow, wide = pair
+            if narrow is None:
+                return None
+            offset = jnp.zeros_like(param) if offset is None else offset
+            return offset if wide is None else wide(param + offset, key) - param
+
+        # A state from another shadow takes this one's formats.
+        own = state.formats if state.formats == formats else formats
+        offsets = leafwise.entries_for(params, state.offset)
+        pairs = zip(jax.tree.leaves(params), offsets, strict=True)
+        followed = [param for param, offset in pairs if offset is not None]
+        steps = shadow_check.check_update(own, state.noise.steps, updates, followed, offsets)
 
         leaves, structure = jax.tree.flatten(widen(params))
-        pairs = leafwise.shadow_quantizers(formats.narrow, formats.wide, params)
+        quantizers = leafwise.shadow_quantizers(formats.narrow, formats.wide, params)
         keys = state.noise.keys(len(leaves), _WIDE)
-        offsets = map(follow, pairs, keys, leaves, leafwise.entries_for(params, state.offset))
-        offset = jax.tree.unflatten(structure, offsets)
-        return updates, state.replace(offset=offset, noise=state.noise.advance())
+        offset = jax.tree.unflatten(structure, map(follow, quantizers, keys, leaves, offsets))
+        return updates, ShadowState(offset, state.noise._replace(steps=steps).advance(), own)
 
-    return optax.GradientTransformation(init, update)
+    return optax.with_extra_args_support(optax.GradientTransformation(init, update))
 
 
 def bfp_shadow(
     mantissa_bits: int = 7,
     wide_bits: int = 15,
     block: Block = (32, 32),
-    rounding: Rounding = stochastic,
+    rounding: Rounding = STOCHASTIC,
     seed: int = 0,
-) -> optax.GradientTransformation:
+) -> optax.GradientTransformationExtraArgs:
     """`shadow` in block floating point. Neither width counts the sign.
 
     >>> tx = optax.chain(bfp_shadow(mantissa_bits=3), optax.adam(1e-3))
@@ -109,6 +110,7 @@ def bfp_shadow(
     >>> narrow_params(params, tx.init(params))["w"].tolist()
     [1.5, -0.25]
     """
+    leafwise.require_static(mantissa_bits=mantissa_bits, wide_bits=wide_bits, block=block)
     narrow, wide = BFP(mantissa_bits, block), BFP(wide_bits, block)
     if wide_bits < mantissa_bits:
         raise ValueError(
@@ -124,31 +126,69 @@ def narrow_params(params: Any, opt_state: optax.OptState) -> Any:
     The shadow may lie anywhere in `opt_state`, and several may each follow their own leaves.
     Under `with_shadow` and `on_grid` every step leaves the parameters narrow, so they are
     returned as they are.
+
+    `params` may be a whole nnx or equinox model. The result shares every nnx variable that is not
+    rounded, so calling it moves the model's own random streams and batch statistics.
     """
-    leaves = named_leaves(params)
-    for state in _shadows(opt_state):
-        if isinstance(state, GridState):
-            continue
-        state.formats.notices.add("read")
-        offsets = _held_for(leaves, state.offset)
-        quantizers = state.formats.narrow.resolve(list(offsets))
-        keys = state.noise.keys(len(offsets), _NARROW)
-        for (name, offset), quantizer, key in zip(offsets.items(), quantizers, keys, strict=True):
-            if quantizer is not None:
-                leaves[name] = _narrow(quantizer, leaves[name], offset, key)
-    return jax.tree.unflatten(jax.tree.structure(params), leaves.values())
+    states = [state for state in _shadows(opt_state) if isinstance(state, ShadowState)]
+
+    def narrowed(leaves: dict[str, Any]) -> dict[str, Any]:
+        for state in states:
+            shadow_check.note_read(state.formats, state.noise.steps)
+            offsets = _offsets_for(leaves, state)
+            quantizers = state.formats.narrow.resolve(list(offsets))
+            keys = state.noise.keys(len(offsets), _NARROW)
+            for name, quantizer, key in zip(offsets, quantizers, keys, strict=True):
+                if quantizer is not None:
+                    leaves[name] = _narrow(quantizer, leaves[name], offsets[name], key)
+        return leaves
+
+    return _with_new_leaves(narrowed, params)
 
 
 def wide_params(params: Any, opt_state: optax.OptState) -> Any:
     """The shadow weights in float32, from either form. In a chain they hold the last step too."""
-    leaves = named_leaves(widen(params))
-    for state in _shadows(opt_state):
-        chained = isinstance(state, ShadowState)
-        stored = state.offset if isinstance(state, ShadowState) else state.wide
-        for name, held in ({} if stored is None else _held_for(leaves, stored)).items():
-            if held is not None:
-                leaves[name] = leaves[name] + held if chained else decode(held)
-    return jax.tree.unflatten(jax.tree.structure(params), leaves.values())
+
+    def widened(leaves: dict[str, Any]) -> dict[str, Any]:
+        leaves = {name: widen(leaf) for name, leaf in leaves.items()}
+        for state in _shadows(opt_state):
+            chained = isinstance(state, ShadowState)
+            stored = state.offset if isinstance(state, ShadowState) else state.wide
+            for name, held in ({} if stored is None else _held_for(leaves, stored)).items():
+                if held is not None:
+                    leaves[name] = leaves[name] + held if chained else decode(held)
+        return leaves
+
+    return _with_new_leaves(widened, params)
+
+
+def _with_new_leaves(change: Callable[[dict[str, Any]], dict[str, Any]], tree: Any) -> Any:
+    """`tree` with its named leaves changed. An nnx variable that is unchanged is not copied."""
+    if isinstance(tree, nnx.Module):  # As a graph, so that tied weights stay tied.
+        graph, variables = nnx.split(tree)
+        return nnx.merge(graph, _with_new_leaves(change, variables))
+
+    def shared(old: Any, new: Any) -> Any:
+        pairs = zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True)
+        return old if all(before is after for before, after in pairs) else new
+
+    changed = jax.tree.unflatten(jax.tree.structure(tree), change(named_leaves(tree)).values())
+    return jax.tree.map(shared, tree, changed, is_leaf=lambda x: isinstance(x, nnx.Variable))
+
+
+def _offsets_for(leaves: dict[str, Any], state: ShadowState) -> dict[str, Any]:
+    """The offset of each leaf that the optimizer was given; None if a rule leaves it out.
+
+    The state also has None for what equinox filtered out, such as a function or a frozen array.
+    """
+    rules = state.formats.narrow
+
+    def is_left_out(name: str) -> bool:
+        index = rules.first_match(name)
+        return index is not None and rules.pairs[index][1] is None
+
+    held = _held_for(leaves, state.offset)
+    return {name: x for name, x in held.items() if x is not None or is_left_out(name)}
 
 
 @functools.partial(jax.jit, static_argnums=0)

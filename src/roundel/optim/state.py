@@ -1,6 +1,6 @@
 """Any optimizer's state, stored between steps as codes."""
 
-import enum
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,23 +12,22 @@ from roundel.arrays.qarray import QArray
 from roundel.formats.scaled import Int
 from roundel.optim import leafwise
 from roundel.optim.gradients import check_optimizer
-from roundel.optim.hyperparams import map_nodes
-from roundel.optim.leafwise import FormatOrRules, NoiseState
+from roundel.optim.hyperparams import find_nodes, map_nodes
+from roundel.optim.leafwise import STOCHASTIC, FormatOrRules, NoiseState, QuantizerRules
 from roundel.optim.precision import in_float32
 from roundel.optim.shadow import ShadowState
-from roundel.optim.state_codes import Codes, RootCodes, decode_buffer, encode_buffer
-from roundel.rounding import Rounding, stochastic
+from roundel.optim.state_codes import Buffer, decode_buffer, encode_buffer
+from roundel.optim.state_roles import Role, roles_of
+from roundel.rounding import Rounding
+from roundel.rules import leaf_names
 
 EIGHT_BITS = Int(8, 64, full_range=False, scale_dtype="float32")
 _STREAM = 4
 
-_SECOND_MOMENTS = ("nu", "nu_max", "sum_of_squares", "e_g", "e_x")
-_SECOND_MOMENTS_OF = {
-    "FactoredState": ("v_row", "v_col", "v"),
-    "ScaleByAdanState": ("n",),
-    "ScaleBySM3State": ("mu",),
-}
+# Our own states' weights, which other functions read as they are.
 _WEIGHTS_OF = {"GridState": ("wide",), "RunState": ("ema",)}
+# These compute the weights anew from sums of gradients, so a sum's error is the weights' error.
+_DUAL_AVERAGING = {"COCOBState": "cocob", "MadgradState": "madgrad"}
 
 
 class QuantizedState(NamedTuple):
@@ -36,68 +35,82 @@ class QuantizedState(NamedTuple):
     noise: NoiseState
 
 
-class _Role(enum.Enum):
-    KEPT = enum.auto()
-    BUFFER = enum.auto()
-    SECOND_MOMENT = enum.auto()
-
-
 def quantize_state(
     optimizer: optax.GradientTransformation,
     format: FormatOrRules = EIGHT_BITS,
-    rounding: Rounding = stochastic,
+    rounding: Rounding = STOCHASTIC,
     seed: int = 0,
     *,
     second_moments: Sequence[str] = (),
 ) -> optax.GradientTransformationExtraArgs:
-    """Keep the float arrays of `optimizer`'s state as codes, and decode them for each step.
+    """Keep the moments in `optimizer`'s state as codes, and decode them for each step.
 
     A step runs in float32, and only then are its new buffers rounded. A second moment is stored as
-    its root and never rounds to zero, so a small one cannot blow a step up.
+    its root and never rounds to zero, so a small one cannot blow a step up. Copies of the weights,
+    and arrays that mirror no parameter, are not rounded. `init` traces one update to tell which
+    buffer is which.
 
     Args:
       format: a format, or rules over paths in the state, which end in the buffer's name and the
         parameter's path, as in `nu/Dense_0/bias`. None in a rule leaves a buffer in float32.
       rounding: with any but a stochastic one, a moment stalls once its changes are below a step.
-      second_moments: the names of such fields in states of your own. optax's are known.
+      second_moments: the names of fields to store as second moments, whatever the trace shows.
 
     >>> state = quantize_state(optax.adam(1e-3)).init(jnp.ones((64, 64)))
     >>> round(sum(leaf.nbytes for leaf in jax.tree.leaves(state)) / 64**2, 2)
     2.13
     """
     inner = in_float32(check_optimizer(optimizer))
-    rules = leafwise.quantizer_rules(format, rounding)
+    rules = leafwise.quantizer_rules(format, rounding, plain_for="quantize_state")
     leafwise.check_seed(seed)
     named = (second_moments,) if isinstance(second_moments, str) else tuple(second_moments)
 
-    def store(state: Any, noise: NoiseState) -> QuantizedState:
-        state = _shift_mean_squares(state, -1)
-        leaves, structure = jax.tree.flatten(state, _is_stored)
-        roles = jax.tree.leaves(_roles(state, named))
-        chosen = [i for i, role in enumerate(roles) if role is not _Role.KEPT]
-        buffers = [None if r is _Role.KEPT else x for r, x in zip(roles, leaves, strict=True)]
-        quantizers = leafwise.leaf_quantizers(rules, jax.tree.unflatten(structure, buffers))
-        for i, quantizer, key in zip(chosen, quantizers, noise.keys(len(chosen)), strict=True):
+    def store(state: Any, before: Any, params: Any, noise: NoiseState) -> QuantizedState:
+        leaves, structure = jax.tree.flatten(_shift_mean_squares(state, -1), _is_stored)
+        buffers = _buffers(state)
+        places = [i for i, buffer in enumerate(buffers) if buffer is not None]
+        named_buffers = jax.tree.unflatten(structure, buffers)
+        quantizers = leafwise.leaf_quantizers(rules, named_buffers)
+
+        # A buffer that was stored before says what it is, so most steps need no tracing.
+        roles = [getattr(node, "role", None) for node in jax.tree.leaves(before, _is_stored)]
+        if any(q and roles[i] is None for i, q in zip(places, quantizers, strict=True)):
+            roles = _find_roles(inner, params, state, named)
+        chosen = _heeding_rules(rules, leaf_names(named_buffers), [roles[i] for i in places])
+
+        keys = noise.keys(len(places))
+        for i, quantizer, role, key in zip(places, quantizers, chosen, keys, strict=True):
             if quantizer is not None:
-                leaves[i] = encode_buffer(
-                    quantizer, roles[i] is _Role.SECOND_MOMENT, leaves[i], key
-                )
+                leaves[i] = encode_buffer(quantizer, role, leaves[i], key)
         return QuantizedState(jax.tree.unflatten(structure, leaves), noise.advance())
 
     def init(params: optax.Params) -> QuantizedState:
-        state = inner.init(leafwise.unboxed(params))
-        fields = {getattr(k, "name", None) for p, _ in jax.tree.leaves_with_path(state) for k in p}
-        if missing := [name for name in named if name not in fields]:
+        if isinstance(params, optax.LookaheadParams):
+            raise TypeError(
+                "quantize_state cannot wrap optax.lookahead, whose updates are not like its "
+                "gradients. Put it inside: optax.lookahead(quantize_state(tx), ...)."
+            )
+        params = leafwise.unboxed(params)
+        state = inner.init(params)
+        fields = {name for path, _ in jax.tree.leaves_with_path(state) for name in _fields(path)}
+        # optax.tree.map_params passes a tree with no leaves, which leaves the fields empty.
+        missing = [name for name in named if name not in fields]
+        if missing and jax.tree.leaves(params):
             raise ValueError(f"second_moments names {missing}, which the optimizer's state lacks.")
         # Under jit, XLA would encode these zeros while compiling, at seconds for each megabyte.
         state = jax.tree.map(jax.lax.optimization_barrier, state)
-        return store(state, NoiseState.start(seed, _STREAM))
+        noise = NoiseState.start(seed, _STREAM)
+        if not jax.tree.leaves(params):
+            return QuantizedState(state, noise.advance())
+        return store(state, state, params, noise)
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        _refuse_dual_averaging(state.inner)
         grads, params = leafwise.unboxed((updates, params))
         steps, inner_state = inner.update(grads, _load(state), params, **extra)
         updates = jax.tree.unflatten(jax.tree.structure(updates), jax.tree.leaves(steps))
-        return updates, store(inner_state, state.noise)
+        like = grads if params is None else params
+        return updates, store(inner_state, state.inner, like, state.noise)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -111,40 +124,81 @@ def _load(state: QuantizedState) -> Any:
     def values(node: Any) -> Any:
         return node if isinstance(node, QuantizedState) else decode_buffer(node)
 
-    kinds = Codes | RootCodes | QuantizedState
+    kinds = Buffer | QuantizedState
     return _shift_mean_squares(map_nodes(values, state.inner, kinds), 1)
 
 
 def _is_stored(node: Any) -> bool:
     """Whether a node has a storage of its own, and so is left alone."""
-    return isinstance(node, QArray | QuantizedState | ShadowState)
+    return isinstance(node, QArray | Buffer | QuantizedState | ShadowState)
 
 
-def _roles(tree: Any, named: tuple[str, ...], role: _Role = _Role.BUFFER) -> Any:
-    """`tree` with each leaf replaced by its role."""
+def _buffers(tree: Any) -> list[Any]:
+    """The leaves of a state, with None for those that rules do not see."""
 
-    def of_field(kind: str, field: str) -> _Role:
-        if role is not _Role.BUFFER:
-            return role
-        if field in _WEIGHTS_OF.get(kind, ()):
-            return _Role.KEPT
-        squares = (*_SECOND_MOMENTS_OF.get(kind, _SECOND_MOMENTS), *named)
-        return _Role.SECOND_MOMENT if field in squares else role
-
-    def of_node(node: Any) -> Any:
+    def of_node(node: Any) -> list[Any]:
         if _is_stored(node):
-            return _Role.KEPT
-        if hasattr(node, "_fields"):
-            kind = type(node).__name__
-            return [_roles(getattr(node, f), named, of_field(kind, f)) for f in node._fields]
-        is_buffer = jnp.ndim(node) and jnp.issubdtype(node.dtype, jnp.floating)
-        return role if is_buffer else _Role.KEPT
+            return [None]
+        if not _is_named_tuple(node):
+            return [node if jnp.ndim(node) and jnp.issubdtype(node.dtype, jnp.inexact) else None]
+        weights = _WEIGHTS_OF.get(type(node).__name__, ())
+        fields = zip(node._fields, node, strict=True)
+        return [None if f in weights else x for f, child in fields for x in _buffers(child)]
 
-    return jax.tree.map(
-        of_node,
-        tree,
-        is_leaf=lambda x: _is_stored(x) or (isinstance(x, tuple) and hasattr(x, "_fields")),
-    )
+    nodes = jax.tree.leaves(tree, lambda x: _is_stored(x) or _is_named_tuple(x))
+    return [buffer for node in nodes for buffer in of_node(node)]
+
+
+def _is_named_tuple(node: Any) -> bool:
+    return isinstance(node, tuple) and hasattr(node, "_fields")
+
+
+def _fields(path: Sequence[Any]) -> list[str]:
+    return [key.name for key in path if isinstance(key, jax.tree_util.GetAttrKey)]
+
+
+def _find_roles(
+    optimizer: optax.GradientTransformation, params: Any, state: Any, named: tuple[str, ...]
+) -> list[Role | None]:
+    """The role of each leaf of `state`, or None for a node with a storage of its own."""
+    traced = roles_of(optimizer, params)
+    if traced is None:
+        if not named:
+            warnings.warn(
+                "quantize_state cannot trace this optimizer's update without its extra arguments, "
+                "so it takes only fields named nu for second moments, and rounds every buffer. "
+                "Name the second moments in second_moments=.",
+                stacklevel=5,
+            )
+        traced, named = [Role.MOMENTUM] * len(jax.tree.leaves(state)), (*named, "nu")
+
+    def chosen(path: Sequence[Any], role: Any) -> Role | None:
+        if _is_stored(role):
+            return None
+        return Role.SECOND_MOMENT if set(named) & set(_fields(path)) else role
+
+    roles = jax.tree.unflatten(jax.tree.structure(state), traced)
+    return [chosen(*entry) for entry in jax.tree.leaves_with_path(roles, _is_stored)]
+
+
+def _heeding_rules(rules: QuantizerRules, names: list[str], roles: list[Any]) -> list[Any]:
+    """A rule that decides only buffers that would be spared, such as `z`, asks to round them."""
+    deciders = [rules.first_match(name) for name in names]
+    general = {i for i, (pattern, _) in enumerate(rules.pairs) if pattern == "*"}
+    general |= {i for i, role in zip(deciders, roles, strict=True) if role is not Role.EXACT}
+    return [r if i in general else Role.MOMENTUM for i, r in zip(deciders, roles, strict=True)]
+
+
+def _refuse_dual_averaging(state: Any) -> None:
+    """In `update` and not in `init`, so that a saved state can be opened and dequantized."""
+    for node in jax.tree.leaves(state, lambda x: type(x).__name__ in _DUAL_AVERAGING):
+        formats = [codes.format for codes in find_nodes(node, QArray)]
+        if any(format.bits < 16 or format.exact_in_bfloat16 for format in formats):
+            raise ValueError(
+                f"quantize_state cannot narrow {_DUAL_AVERAGING[type(node).__name__]}: it computes "
+                "the weights from its buffers, so their rounding errors stop it converging. Use it "
+                "without quantize_state; dequantize_state converts a state that you have."
+            )
 
 
 def _shift_mean_squares(state: Any, sign: int) -> Any:

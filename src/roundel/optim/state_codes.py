@@ -6,7 +6,7 @@ takes a step's small growth away again, so a second moment stalls, and Adam's st
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -19,29 +19,54 @@ from roundel.arrays.quantize import Quantizer
 from roundel.arrays.scales import Scales, fit_scales
 from roundel.formats.elements import NAMED_FLOATS
 from roundel.formats.scaled import FloatScaling, PowerOfTwoScaling, Scaled, ScaledFormat
+from roundel.optim.state_roles import Role
 from roundel.rounding import Rounding, needs_noise
 
 
-class Codes(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Codes:
     """A buffer as it is stored."""
 
     codes: QArray
+    role = Role.MOMENTUM
 
 
-class RootCodes(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class RootCodes:
     """A second moment, stored as its square root, which needs half of the range."""
 
     root: QArray
+    role = Role.SECOND_MOMENT
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Exact:
+    """A buffer that is spared its rule's quantizer. A checkpoint may still hold it as codes."""
+
+    values: Array
+    quantizer: Quantizer = dataclasses.field(metadata={"static": True})
+    role = Role.EXACT
+
+
+Buffer: TypeAlias = Codes | RootCodes | Exact
+
+
+def encode_buffer(quantizer: Quantizer, role: Role, x: Array, key: Array) -> Buffer:
+    if role is Role.EXACT:
+        return Exact(x, quantizer)
+    is_second_moment = role is Role.SECOND_MOMENT
+    stored = encode_codes(quantizer, is_second_moment, x, key)
+    return RootCodes(stored) if is_second_moment else Codes(stored)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def encode_buffer(
-    quantizer: Quantizer, is_second_moment: bool, x: Array, key: Array
-) -> Codes | RootCodes:
+def encode_codes(quantizer: Quantizer, is_second_moment: bool, x: Array, key: Array) -> QArray:
     axis = _unpadded_axis(quantizer, x.shape)
     encoder = functools.partial(_encode, quantizer, is_second_moment, axis)
-    stored = sharded_encoding(encoder, quantizer.format, axis, x, key)
-    return RootCodes(stored) if is_second_moment else Codes(stored)
+    return sharded_encoding(encoder, quantizer.format, axis, x, key)
 
 
 def _encode(quantizer: Quantizer, is_second_moment: bool, axis: Axis, x: Array, key: Any) -> QArray:
@@ -57,9 +82,13 @@ def _encode(quantizer: Quantizer, is_second_moment: bool, axis: Axis, x: Array, 
     return QArray.from_elements(on_grid, stored_scales, format, axis, dtype)
 
 
-def decode_buffer(stored: Codes | RootCodes) -> Array:
-    values = decode(stored[0])
-    return values * jnp.abs(values) if isinstance(stored, RootCodes) else values
+def decode_buffer(stored: Buffer) -> Array:
+    if isinstance(stored, Exact):
+        return stored.values
+    if isinstance(stored, Codes):
+        return decode(stored.codes)
+    root = decode(stored.root)
+    return root * jnp.abs(root)
 
 
 def _fit(

@@ -114,20 +114,28 @@ class _Checkpoint:
             dtype = "float32"  # What llama.cpp keeps its activations in.
         with contextlib.redirect_stderr(io.StringIO()):  # Each library would draw its own bars.
             model, found = transformers.AutoModelForCausalLM.from_pretrained(
-                self.folder, dtype=dtype, output_loading_info=True, **self.options
+                self.folder,
+                dtype=dtype,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+                **self.options,
             )
-            if missing := sorted(found["missing_keys"]):
-                raise ValueError(
-                    f"{self.name} lacks {missing[0]}, which would be scored at random."
-                )
+            self._check_whole(model, found)
             _unpack(model)
-        if self.gguf_size is not None and self.gguf_size > model.num_parameters():
-            raise ValueError(
-                f"{self.name} has weights that transformers does not read. {_NOT_GGUF}"
-            )
         if _sees_ahead(model):
             raise self._not_causal("its tokens see later ones")
         return model
+
+    def _check_whole(self, model: Any, found: dict[str, Any]) -> None:
+        """Refuse a model that does not have the checkpoint's weights. Transformers would go on."""
+        random = sorted({*found["missing_keys"], *(name for name, *_ in found["mismatched_keys"])})
+        if self.gguf_size is not None and (random or self.gguf_size > model.num_parameters()):
+            raise ValueError(f"Transformers does not read all weights of {self.name}. {_NOT_GGUF}")
+        if random:
+            raise ValueError(
+                f"{self.name} lacks {random[0]} in the shape that its config.json asks for, so "
+                "that would be scored at random."
+            )
 
     def _not_causal(self, reason: str) -> ValueError:
         return ValueError(f"{self.name} cannot be scored: {reason}. Give a causal language model.")

@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -164,8 +165,10 @@ class ModelFiles:
         except RemoteEntryNotFoundError:
             pass
         except Exception as error:  # noqa: BLE001 (The hub's HTTP client varies, with its errors.)
+            # A mirror answers 404 alike for a file and for a model that it lacks.
+            is_absent = _status(error) == HTTPStatus.NOT_FOUND and name != "config.json"
             # A cached model must work offline, so this is only raised for a file that is needed.
-            if huggingface_hub.try_to_load_from_cache(self.name, name) is None:
+            if not is_absent and huggingface_hub.try_to_load_from_cache(self.name, name) is None:
                 self._failures[name] = error
         return None
 
@@ -224,10 +227,19 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def _underlying(error: BaseException) -> BaseException:
+    """The hub's client blames the connection for a refusal, but keeps the refusal."""
+    return (error.__cause__ or error) if isinstance(error, LocalEntryNotFoundError) else error
+
+
+def _status(error: BaseException) -> int | None:
+    response = getattr(_underlying(error), "response", None)
+    return getattr(response, "status_code", None)
+
+
 def _cause(error: BaseException) -> str:
-    """On one line. The hub's client blames the connection for a refusal, but keeps the refusal."""
-    cause = error.__cause__ if isinstance(error, LocalEntryNotFoundError) else None
-    return " ".join(str(cause or error).split()).rstrip(".") or type(error).__name__
+    cause = _underlying(error)
+    return " ".join(str(cause).split()).rstrip(".") or type(cause).__name__
 
 
 def _opened(path: Path) -> Any:

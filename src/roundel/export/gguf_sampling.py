@@ -7,13 +7,13 @@ import gguf
 
 _TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
 """These go with the vocabulary."""
-_NOT_ABOUT_THE_TEXT = ("transformers_version", "use_cache", "cache_implementation", "do_sample")
+_NOT_ABOUT_THE_TEXT = ("transformers_version", "use_cache", "cache_implementation")
 
 
 def add_sampling(writer: gguf.GGUFWriter, generation: Mapping[str, Any], context: int) -> list[str]:
     """Record the settings that GGUF has keys for. Returns a note if there are others."""
     stated = {key: value for key, value in generation.items() if value is not None}
-    if stated.get("do_sample") is False:
+    if stated.pop("do_sample", True) is False:
         stated["temperature"] = 0  # How llama.cpp is told to take the likeliest token.
     if "repetition_penalty" in stated:
         # Transformers penalizes every earlier token, and llama.cpp by default the last 64.
@@ -30,7 +30,7 @@ def add_sampling(writer: gguf.GGUFWriter, generation: Mapping[str, Any], context
         if key in keys and isinstance(value, int | float):
             add, number = keys[key]
             add(number(value))
-        elif key not in _TOKENS + _NOT_ABOUT_THE_TEXT and not key.startswith("_"):
+        elif key not in _TOKENS + _NOT_ABOUT_THE_TEXT and not key.startswith(("_", "output_")):
             left_out.append(f"{key}={value!r}")
     if not left_out:
         return []

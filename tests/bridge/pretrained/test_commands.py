@@ -14,7 +14,9 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file
 
+from roundel.export import gguf as gguf_export
 from tests.bridge.pretrained import tiny
+from tests.export.models import decoder, quantized
 from torch_bridge.pretrained import quantize
 
 
@@ -119,6 +121,15 @@ def test_eval_refuses_models_whose_tokens_see_later_ones(command, text, tmp_path
     assert "see later ones" in command(f"eval gemma --text {text} --windows 1", 2)
 
 
+def test_eval_refuses_weights_that_would_not_be_loaded(command, llama, text, tmp_path):
+    config = shutil.copytree(llama, tmp_path / "wider") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"intermediate_size": 48}))
+    assert "scored at random" in command(f"eval wider --text {text} --windows 1", 2)
+
+    gguf_export.write(tmp_path, *quantized(decoder(attention_bias=True), None), tiny.tokenizer())
+    assert "does not read all" in command(f"eval model.gguf --text {text} --windows 1", 2)
+
+
 def test_gguf_has_a_default_format_and_what_the_models_files_say(command, llama, tmp_path):
     model = shutil.copytree(llama, tmp_path / "Tiny-Chat")
     (model / "generation_config.json").write_text('{"eos_token_id": [0, 258], "num_beams": 2}')
@@ -127,7 +138,7 @@ def test_gguf_has_a_default_format_and_what_the_models_files_say(command, llama,
     words.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(steps)
     words.save(str(model / "tokenizer.json"))
     command("quantize Tiny-Chat --out out --seq-len 4 --preset nearest --export gguf")
-    assert "no place for num_beams=2" in command.errors
+    assert "no place for num_beams=2 of" in command.errors
     assert set(report_in(tmp_path / "out")["layers"].values()) == {"int4-g32"}
     fields = gguf.GGUFReader(tmp_path / "out/model.gguf").fields
     keys = "general.name", "tokenizer.ggml.pre", "tokenizer.ggml.eot_token_id"

@@ -1,6 +1,7 @@
 """Models on a hub that fails. No request leaves the process."""
 
 import shutil
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
@@ -11,9 +12,12 @@ from torch_bridge.pretrained.files import ModelFiles
 NAME = "someone/model"
 
 
-class Absent(errors.RemoteEntryNotFoundError):
-    def __init__(self):
-        pass
+def failure(status):
+    """As the client raises it: its own message blames the connection, whatever the cause."""
+    error = errors.LocalEntryNotFoundError("Check your connection")
+    error.__cause__ = OSError(f"{status} Client Error")
+    error.__cause__.response = SimpleNamespace(status_code=status)
+    return error
 
 
 @pytest.fixture
@@ -22,11 +26,8 @@ def hub(llama, monkeypatch):
     refused = set()
 
     def download(name, file):
-        if file in refused:
-            # The client's own message blames the connection, whatever the cause.
-            raise errors.LocalEntryNotFoundError("Check your connection") from OSError("403 Forbid")
-        if not (llama / file).exists():
-            raise Absent
+        if file in refused or name != NAME or not (llama / file).exists():
+            raise failure(403 if file in refused else 404)
         return str(llama / file)
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
@@ -37,8 +38,15 @@ def hub(llama, monkeypatch):
 @pytest.mark.parametrize("file", ["config.json", "model.safetensors"])
 def test_a_file_that_the_hub_refuses_is_not_called_absent(hub, file):
     hub.add(file)
-    with pytest.raises(OSError, match=rf"its {file} could not be downloaded .*\(403 Forbid\)"):
+    with pytest.raises(
+        OSError, match=rf"its {file} could not be downloaded .*\(403 Client Error\)"
+    ):
         ModelFiles(NAME, False).fetch(print)
+
+
+def test_a_model_that_a_mirror_lacks_is_not_called_another_kind_of_thing(hub):
+    with pytest.raises(OSError, match=r"404 Client Error.*Check the name"):
+        ModelFiles("someone/other", False)
 
 
 def test_a_companion_that_the_hub_refuses_is_noted(hub):

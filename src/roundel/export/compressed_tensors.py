@@ -84,13 +84,7 @@ def check(
     return notes
 
 
-def write(
-    folder: Path,
-    config: Mapping[str, Any],
-    tensors: Tensors,
-    tokenizer: Any = None,
-    origin: Origin = UNKNOWN,
-) -> int:
+def write(folder: Path, config: Mapping[str, Any], tensors: Tensors, *_: Any) -> int:
     """Write the weights and `config.json`, and return the bytes of the quantized layers."""
     dtype = dtype_of(config)
     quantized: dict[str, QArray] = {}

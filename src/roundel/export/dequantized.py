@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from roundel.arrays.qarray import QArray, decode
-from roundel.export.layers import UNKNOWN, Layer, Origin, Tensors, dtype_of, untied
+from roundel.export.layers import Layer, Tensors, dtype_of, untied
 from roundel.export.shards import write_config, write_shards
 from roundel.formats.base import Format
 
@@ -22,23 +22,12 @@ def check_format(name: str, format: Format) -> None:
     """Every format can be held."""
 
 
-def check(
-    layers: Mapping[str, Layer],
-    config: Mapping[str, Any],
-    tokenizer: Any = None,
-    origin: Origin = UNKNOWN,
-) -> list[str]:
+def check(layers: Mapping[str, Layer], *_: Any) -> list[str]:
     """Every shape and model can be held, and loads as it was written."""
     return []
 
 
-def write(
-    folder: Path,
-    config: Mapping[str, Any],
-    tensors: Tensors,
-    tokenizer: Any = None,
-    origin: Origin = UNKNOWN,
-) -> int:
+def write(folder: Path, config: Mapping[str, Any], tensors: Tensors, *_: Any) -> int:
     """Write the weights and `config.json`, and return the bytes of the quantized layers.
 
     A decoded weight has the model's dtype if that holds it exactly. Otherwise it is float32, and

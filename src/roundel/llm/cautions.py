@@ -34,7 +34,7 @@ def about_text(tokens: np.ndarray, vocabulary: int) -> str | None:
 
 def about_errors(errors: Mapping[str, tuple[float, float]]) -> str | None:
     """The last block's error is the model's: an earlier one may be undone by later blocks."""
-    ours, nearest = errors[next(reversed(errors))]
+    ours, nearest = list(errors.values())[-1]
     if ours <= nearest and np.isfinite(ours):
         return None
     if not np.isfinite(ours):

@@ -11,12 +11,12 @@ import roundel as rd
 from roundel.learned import planning
 from roundel.learned.samples import Samples
 from roundel.learned.weights import Weight
-from roundel.llm import memory, solving
+from roundel.llm import blockwise, distillation, memory, sensitivity, solving
 from roundel.llm.distillation import Distillation, QuantizedBlock
 from roundel.llm.moments import gram
 from roundel.llm.sensitivity import Sensitivity, probe
 from roundel.llm.taps import Tapped
-from tests.jaxprs import sequential_steps
+from tests.jaxprs import float32_precisions, sequential_steps
 from tests.llm import toy_model as toy
 
 HEAD = Tapped(toy.head, "float32")
@@ -110,6 +110,22 @@ def probed(model, tokens):
 )
 def test_closing_layers_are_found(apply, closing):
     assert probed(toy.build(apply, depth=1), toy.windows(4)).closing == closing
+
+
+def test_no_pass_through_a_block_leaves_its_precision_to_the_device():
+    model = toy.build(depth=1)
+    own, x = tapped(model), model.embed(toy.windows(1))
+
+    def passes(params, head, x):
+        return (
+            sensitivity._from_logits(HEAD, head, x, (), jax.random.key(0)),
+            sensitivity._through(own, toy.WIDTH, params, x, (), x),
+            blockwise._closing_sums(own, "down", params, x, (), x),
+            distillation._divergence(HEAD, head, (), x, x),
+        )
+
+    traced = jax.make_jaxpr(passes)(model.blocks["layers.0"].params, model.head().params, x)
+    assert float32_precisions(traced.jaxpr) == {(jax.lax.Precision.HIGHEST,) * 2}
 
 
 def test_the_probe_estimates_the_divergences_curvature():

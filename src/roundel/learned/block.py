@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from roundel.arrays.qarray import QArray, is_qarray
-from roundel.learned.products import in_precision, with_fast_convolutions
+from roundel.learned.products import at_own_precision, in_precision, with_fast_convolutions
 from roundel.learned.samples import Samples
 from roundel.ops.recipe import Pass, Recipe
 from roundel.rewrite import choices
@@ -62,7 +62,7 @@ class BlockFunction:
         """The output under the recipes. Other products take operands in `precision`, if given."""
         recipes = dict(self.recipes)
 
-        def choose(site: Site) -> Product | None:
+        def choose(site: Site) -> Product:
             recipe = choices.adapt(recipes.get(site.names[0]), site).recipe
             if recipe is not None:
                 # Only the forward pass is the deployed model's; tuning wants exact gradients.
@@ -72,11 +72,9 @@ class BlockFunction:
                     own = _forward_only(Pass(used.left, right, used.hadamard))
                     return lambda lhs, rhs, key: site.quantized(lhs, rhs, own, key)
             if precision is None or site.is_integer or site.obstacle:
-                return None
+                return functools.partial(at_own_precision, site)
             return functools.partial(in_precision, site, precision)
 
-        if not recipes and precision is None:
-            return self.apply(self.unflatten(flat), *batch.arguments)
         replaced = replace_matmuls(self.apply, choose)
         return replaced(self.unflatten(flat), *batch.arguments, rounding_key=key)
 

@@ -14,13 +14,14 @@ from roundel.arrays import noise
 from roundel.arrays.qarray import decode
 from roundel.learned.block import BlockFunction
 from roundel.learned.losses import unpadded
+from roundel.learned.products import at_own_precision
 from roundel.learned.samples import Samples
 from roundel.learned.sites import opened
 from roundel.learned.weights import Weight
 from roundel.ops.dot import Dot
-from roundel.rewrite.interpreter import Interpreter, Product, bind
+from roundel.rewrite.interpreter import Interpreter, Product
 from roundel.rewrite.plan import plan_of
-from roundel.rewrite.sites import Site
+from roundel.rewrite.sites import Site, is_plain_product
 from roundel.rewrite.tracing import trace
 
 
@@ -52,7 +53,8 @@ class Moments:
                 names = [name for name in site.names if name in slots]
                 plain = opened(site) if names and len(site.eqn.invars) == 2 else None
                 if plain is None or plain.eqn.params.get("batch_group_count", 1) > 1:
-                    return None
+                    untapped = functools.partial(at_own_precision, site)
+                    return untapped if is_plain_product(site.eqn) else None
                 return functools.partial(
                     _tapped, site, plain, [slots[n] for n in names], batch.mask
                 )
@@ -78,11 +80,14 @@ def _tapped(
 
     def backward(input: Array, cotangent: Array) -> tuple[Array, None, list[Array]]:
         rows = _rows(plain, input.astype(jnp.float32), None if mask is None else cotangent != 0)
-        sums = jnp.square(rows).sum(0) if ranks[0] == 1 else rows.T @ rows
+        if ranks[0] == 1:
+            sums = jnp.square(rows).sum(0)
+        else:
+            sums = jnp.matmul(rows.T, rows, precision="highest")
         return cotangent, None, [sums] * len(ranks)
 
     tap.defvjp(lambda result, input, _: (result, input), backward)
-    return tap(bind(site.eqn, lhs, rhs)[0], plain.ordered((lhs, rhs))[0], slots)
+    return tap(at_own_precision(site, lhs, rhs), plain.ordered((lhs, rhs))[0], slots)
 
 
 def _rows(site: Site, input: Array, used: Array | None) -> Array:
@@ -105,7 +110,9 @@ def _patches(site: Site, input: Array, used: Array | None) -> Array:
     numbers = settings["dimension_numbers"]
     window, channels = [kernel[a] for a in numbers.rhs_spec[2:]], kernel[numbers.rhs_spec[1]]
     geometry = ("window_strides", "padding", "lhs_dilation", "rhs_dilation", "dimension_numbers")
-    patches = lax.conv_general_dilated_patches(input, window, **{n: settings[n] for n in geometry})
+    patches = lax.conv_general_dilated_patches(
+        input, window, precision=lax.Precision.HIGHEST, **{n: settings[n] for n in geometry}
+    )
     features = numbers.out_spec[1]
     if used is not None:
         patches = jnp.where(used.any(features, keepdims=True), patches, 0)

@@ -19,9 +19,9 @@ from roundel.ops.product import (
     Bilinear,
     precision_for,
 )
-from roundel.rewrite.interpreter import Product
+from roundel.rewrite.interpreter import Product, bind
 from roundel.rewrite.matmuls import replace_matmuls
-from roundel.rewrite.sites import Site
+from roundel.rewrite.sites import Site, is_plain_product
 
 
 @functools.cache
@@ -62,6 +62,18 @@ def _channels_last(settings: Any, lhs: Array, rhs: Array, key: Any) -> Array:
     operands = lax.optimization_barrier((lhs, rhs))
     result = conv_general_dilated_p.bind(*operands, **settings | {"dimension_numbers": numbers})
     return jnp.moveaxis(lax.optimization_barrier(result), spec, outputs)
+
+
+def at_own_precision(site: Site, lhs: Array, rhs: Array, key: Any = None) -> Array:
+    """The site's product as it was written, but with float32 operands taken in full.
+
+    Where a product names no precision, a GPU rounds them to TF32, and a TPU to bfloat16.
+    """
+    eqn = site.eqn
+    is_float32 = jnp.float32 in (jnp.result_type(lhs), jnp.result_type(rhs))
+    if is_float32 and is_plain_product(eqn) and eqn.params["precision"] is None:
+        eqn = eqn.replace(params=eqn.params | {"precision": (lax.Precision.HIGHEST,) * 2})
+    return bind(eqn, lhs, rhs)[0]
 
 
 def in_precision(site: Site, dtype: str, lhs: Array, rhs: Array, key: Any) -> Array:

@@ -1,6 +1,7 @@
 """Learning orthogonal rotations that make weights and their inputs easier to quantize."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ from roundel.learned.losses import SquaredError, total_loss
 from roundel.learned.one_block import check_targets, is_known
 from roundel.learned.optimizers import cayley_sgd
 from roundel.learned.planning import Survey
+from roundel.learned.products import at_own_precision
 from roundel.learned.samples import Samples, at_random, in_order
 from roundel.learned.straight import straight_through
 from roundel.ops.dot import dot_general
@@ -121,8 +123,8 @@ class _Search:
     def drift(self, flat: dict[str, Any], rotations: Any, batch: Samples) -> Array:
         """How far rotating moves the float output, as a share of its energy."""
         before = self.block(flat, batch, None)
-        apply = rotate_inputs(self.block.apply, rotations)
-        after = apply(self.rotated(flat, rotations), *batch.arguments)
+        rotated = dataclasses.replace(self.block, apply=rotate_inputs(self.block.apply, rotations))
+        after = rotated(self.block.flatten(self.rotated(flat, rotations)), batch, None)
         error, energy = (
             total_loss([SquaredError()], x, before, batch.mask)
             for x in (after, jax.tree.map(jnp.zeros_like, before))
@@ -152,10 +154,10 @@ class _Search:
         (last, _), _ = lax.scan(step, (start, tx.init(start)), (jnp.arange(len(order)), order))
         return optax.tree.where(score(last) < first, last, start)
 
-    def _choose(self, site: Site) -> Product | None:
+    def _choose(self, site: Site) -> Product:
         recipe = choices.decide(self.rules, site).recipe
         if recipe is None:
-            return None
+            return functools.partial(at_own_precision, site)
 
         def product(lhs: Array, rhs: Array, key: Any) -> Array:
             operands = site.ordered((lhs, rhs))

@@ -93,21 +93,21 @@ def test_a_state_takes_the_formats_of_the_shadow_that_goes_on_with_it():
     assert_same(step(W, state), oracle.bfp(W, 5, (32, 32)))
 
 
-def stepper(tx, view=lambda w, state: w):
+def stepper(tx, view=lambda w, state: w, compile=lambda f: f):
     def step(w, state):
-        updates, state = tx.update(jax.grad(loss)(view(w, state)), state, w)
+        updates, state = tx.update(compile(jax.grad(loss))(view(w, state)), state, w)
         return optax.apply_updates(w, updates), state
 
     return step
 
 
-@pytest.mark.parametrize("evaluate", [rd.narrow_params, jax.jit(rd.narrow_params)])
-def test_evaluating_with_it_does_not_excuse_a_step_without_it(evaluate):
+@pytest.mark.parametrize("compile", [lambda f: f, jax.jit])
+def test_evaluating_with_it_does_not_excuse_a_step_without_it(compile):
     tx = chain()
     state = tx.init(W)
-    evaluate(W, state)
+    compile(rd.narrow_params)(W, state)
     with forgotten():
-        jax.jit(stepper(tx)).trace(W, state)
+        jax.jit(stepper(tx, compile=compile)).trace(W, state)
 
 
 def test_without_jit_each_step_needs_its_call():

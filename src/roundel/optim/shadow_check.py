@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, jaxprs_in_params
 from jax.interpreters import batching, mlir
 from jaxtyping import Array
 
@@ -30,8 +30,7 @@ def check_update(shadow: object, steps: Array, updates: Any, params: Any, offset
     """Warn if `updates` were not computed with the narrow weights. Go on with the `steps` given."""
     if not jax.tree.leaves(offsets):
         return steps
-    differentiated = filter(_is_from_autodiff, _ancestors(jax.tree.leaves(updates)).values())
-    loss_inputs = _ancestors(differentiated)
+    loss_inputs = _ancestors(_differentiated(_ancestors(jax.tree.leaves(updates)).values()))
     if any(id(offset) in loss_inputs for offset in jax.tree.leaves(offsets)):
         return steps
     if any(id(param) in loss_inputs for param in jax.tree.leaves(params)):
@@ -51,9 +50,15 @@ def _ancestors(values: Iterable[Any]) -> dict[int, Any]:
     return found
 
 
-def _is_from_autodiff(value: Any) -> bool:
-    equation = getattr(value, "parent", None)
-    return equation is not None and "jvp(" in str(equation.source_info.name_stack)
+def _differentiated(values: Iterable[Any]) -> list[Any]:
+    """One result of each equation that autodiff wrote, or that calls a program in which it did."""
+    traced = {id(x.parent): x for x in values if getattr(x, "parent", None) is not None}
+    return [value for value in traced.values() if _holds_autodiff(value.parent)]
+
+
+def _holds_autodiff(equation: Any) -> bool:
+    inner = (each for jaxpr in jaxprs_in_params(equation.params) for each in jaxpr.eqns)
+    return "jvp(" in str(equation.source_info.name_stack) or any(map(_holds_autodiff, inner))
 
 
 def _warn() -> None:

@@ -230,3 +230,19 @@ def test_a_block_with_nothing_to_quantize():
     learned, history = learn([("*", None)])
     assert learned is PARAMS
     assert history.loss.shape == (0,)
+
+
+def test_a_weight_that_is_also_looked_up_is_named():
+    def tied(params, ids):
+        return jnp.take(params["e"], ids, axis=0) @ params["w"] @ params["e"].T
+
+    def learn_tied(params, ids):
+        config = replace(PLAIN, steps=0)
+        return rd.learn_rounding(
+            tied, params, ids, tied(params, ids), "int3-g16", key=KEY, config=config
+        )
+
+    params = {"e": jnp.ones((8, 16)), "w": jnp.ones((16, 16))}
+    with pytest.warns(UserWarning, match="also reads 'e' outside"):
+        _, history = jax.eval_shape(learn_tied, params, jnp.arange(8))
+    assert list(history.tied) == ["e"]

@@ -40,6 +40,8 @@ class History(NamedTuple):
     """How many steps those weights had: 0 for the start, and -1 for plain nearest rounding."""
     skipped_steps: Array
     """The steps that changed nothing, since a gradient was not finite."""
+    tied: dict[str, bool] | None = None
+    """True for each quantized weight that the block also reads outside products, as by lookups."""
 
 
 class Context(NamedTuple):
@@ -69,6 +71,8 @@ class Fit:
     tuned: tuple[tuple[str, ...], ...]
     """For each of the config's tunings, the leaves that it has."""
     config: RoundingConfig
+    tied: tuple[str, ...] = ()
+    """The weights that the block also reads outside its products."""
 
     def score(self, params: dict[str, Any], scored: Samples, key: Array) -> Array:
         """The loss of `params`, with no regulariser and no reduced precision."""

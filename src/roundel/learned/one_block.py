@@ -1,5 +1,6 @@
 """Learning the rounding of one block."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -80,7 +81,15 @@ def run(fit: Fit, params: Any, samples: Samples, key: Array) -> tuple[Any, Histo
         )
     if not fit.weights:
         none, zero = jnp.zeros(0), jnp.int32(0)
-        return params, History(none, none, scores[0], scores[0], scores[0], zero, zero)
+        return params, History(none, none, scores[0], scores[0], scores[0], zero, zero, {})
+
+    if fit.tied:
+        warnings.warn(
+            f"The block also reads {', '.join(map(repr, fit.tied))} outside its products, as tied "
+            "embeddings are looked up, and will get the quantized values there too. To keep those "
+            "in float, give the product a copy of its own in params.",
+            stacklevel=3,
+        )
 
     start = nearest
     if config.start != "nearest":
@@ -101,7 +110,8 @@ def run(fit: Fit, params: Any, samples: Samples, key: Array) -> tuple[Any, Histo
                 f"None of the {config.steps} steps had a finite gradient in {config.precision}. "
                 "Look for NaN in the samples and in the block's derivative, or widen the precision."
             )
-    return fit.block.unflatten(flat | state.kept), state.history
+    history = state.history._replace(tied=dict.fromkeys(fit.tied, True))
+    return fit.block.unflatten(flat | state.kept), history
 
 
 def check_targets(output: Any, targets: Any) -> None:

@@ -41,6 +41,8 @@ class Survey:
     encoded: frozenset[str]
     sites: list[Site]
     output: Any
+    read_elsewhere: frozenset[str] = frozenset()
+    """The leaves that the block also reads outside its products."""
 
     @classmethod
     def of(cls, apply: Callable[..., Any], params: Any, example: Samples) -> "Survey":
@@ -57,10 +59,11 @@ class Survey:
             for name, x in shapes.items()
             if name not in encoded and jnp.issubdtype(x.dtype, jnp.floating)
         }
-        sites = plan_of(traced).sites
+        found = plan_of(traced)
+        sites = found.sites
         convolves = any(site.eqn.primitive is conv_general_dilated_p for site in sites)
         block = dataclasses.replace(block, convolves=convolves)
-        return cls(block, leaves, encoded, sites, traced.rebuild(outputs)[0])
+        return cls(block, leaves, encoded, sites, traced.rebuild(outputs)[0], found.read_elsewhere)
 
     def uses(self, name: str) -> list[tuple[Site, View]]:
         """The products in which a leaf is the weight."""
@@ -81,7 +84,9 @@ def plan(
         weights = tuple(_weight(survey, prefix, n, f) for n, f in chosen.items() if f is not None)
         stored = survey.encoded | {weight.name for weight in weights}
         block = dataclasses.replace(survey.block, recipes=recipes[prefix], stored=stored)
-        fits[prefix] = Fit(block, weights, _tuned(survey, weights, config), config)
+        tied = tuple(n for n in survey.leaves if n in survey.read_elsewhere and survey.uses(n))
+        tied = tuple(name for name in tied if chosen[name] is not None)
+        fits[prefix] = Fit(block, weights, _tuned(survey, weights, config), config, tied)
     _check_tunings([fit for fit in fits.values() if fit.weights], config)
     return fits
 

@@ -1,15 +1,18 @@
 """Which recipe each site follows, and why one follows none."""
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from roundel.arrays.quantize import Quantizer
 from roundel.ops.conv import Convolution
 from roundel.ops.names import as_recipe
+from roundel.ops.product import FORWARD
 from roundel.ops.recipe import Pass, Recipe
-from roundel.rewrite.plan import is_quantized_already
+from roundel.rewrite.plan import closure_sites, is_quantized_already
 from roundel.rewrite.sites import Site
+from roundel.rewrite.tracing import Traced
 from roundel.rules import Rules, RulesLike, as_rules
 
 RecipeOrRules: TypeAlias = Recipe | str | RulesLike[Recipe | str | None] | None
@@ -46,6 +49,35 @@ def check(
             "The rules leave every product in float, since none takes a weight from the first "
             "argument. Pass the weights there, as in fn(params, x), not through a closure."
         )
+
+
+def warn_of_closures(rules: Rules[Recipe | None], traced: Traced, sites: Sequence[Site]) -> None:
+    """Warn where a weights-only recipe seems to miss a weight, because `fn` closes over it.
+
+    A loss may as well close over its batch, so this goes by custom: a weight is on the right.
+    """
+    if not any(recipe is not None and _needs_a_weight(recipe) for _, recipe in rules.pairs):
+        return
+    for site, closure in zip(sites, closure_sites(traced), strict=True):
+        recipe = _recipe_of(rules, site.names[0])
+        closes_over_matrix = any(len(view.shape) >= 2 for view in closure.weight)
+        if recipe is None or not _needs_a_weight(recipe) or not closes_over_matrix:
+            continue
+        on_the_right = closure.weight_side == 1 and site.stage == FORWARD
+        is_one_array = site.names == ("params",)
+        if not site.weight and on_the_right:
+            outcome = f"leaves the product at {site.path} in float"
+        elif is_one_array and (on_the_right or len(site.weight[0].shape) < 2):
+            outcome = "rounds the first argument, which looks like an input"
+        else:
+            continue
+        warnings.warn(
+            f"The recipe {recipe} {outcome}, and does not round the matrix that the function "
+            "closes over. Weights go in the first argument, as in fn(params, x). If that matrix "
+            "is no weight, pass it as a later argument.",
+            stacklevel=4,
+        )
+        return
 
 
 def decide(rules: Rules[Recipe | None], site: Site) -> Decision:

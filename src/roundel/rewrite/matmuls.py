@@ -51,6 +51,7 @@ def quantize_matmuls(
             )
         plan = plan_of(traced)
         choices.check(rules, plan.sites, plan.rule_sites)
+        choices.warn_of_closures(rules, traced, plan.sites)
 
         def choose(site: Site) -> Product | None:
             recipe = choices.decide(rules, site).recipe

@@ -22,6 +22,7 @@ from roundel.rewrite.origins import (
     is_weight,
     join,
     rearranged,
+    shape_of,
     views_of,
 )
 from roundel.rewrite.sites import Site, is_plain_product, is_product, scopes_in
@@ -83,6 +84,8 @@ class Plan:
     steps: dict[int, Site | Container]
     sites: list[Site]
     results: list[Origin]
+    read_elsewhere: frozenset[str]
+    """The leaves that reach an activation by other ways than a product, as by a lookup."""
 
     @property
     def rule_sites(self) -> list[Site]:
@@ -111,6 +114,12 @@ def plan_of(traced: Traced) -> Plan:
     return Planner().plan(traced.jaxpr, origins, Context())
 
 
+def closure_sites(traced: Traced) -> list[Site]:
+    """The same sites as in `plan_of`, if the weights were the arrays that `fn` closes over."""
+    origins: list[Origin] = [Flow.ACTIVATION] * len(traced.inputs)
+    return Planner(closures_are_weights=True).plan(traced.jaxpr, origins, Context()).sites
+
+
 def is_quantized_already(eqn: core.JaxprEqn) -> bool:
     """Whether this is a call of `roundel.dot_general` or `roundel.conv_general_dilated`."""
     return eqn.primitive.name == "jit" and (
@@ -129,21 +138,26 @@ def scan_counts(params: Any) -> tuple[int, int]:
 class Planner:
     """Walks jaxprs in order, and numbers their sites: first with `numbers`, then from `spare`."""
 
-    def __init__(self, numbers: Sequence[int] = (), spare: int = 0) -> None:
+    def __init__(
+        self, numbers: Sequence[int] = (), spare: int = 0, closures_are_weights: bool = False
+    ) -> None:
         self.numbers, self.spare = numbers, spare
+        self.closures_are_weights = closures_are_weights
         self.sites: list[Site] = []
 
     def plan(self, jaxpr: Any, origins: Sequence[Origin], context: Context) -> Plan:
         consts = jaxpr.consts if isinstance(jaxpr, core.ClosedJaxpr) else ()
         jaxpr = jaxpr.jaxpr if isinstance(jaxpr, core.ClosedJaxpr) else jaxpr
         known: dict[Any, Origin] = dict.fromkeys(jaxpr.constvars, Flow.ACTIVATION)
+        if self.closures_are_weights:
+            known = {var: (View.whole("closure", shape_of(var), None),) for var in known}
         known.update(zip(jaxpr.invars, origins, strict=True))
 
         def read(atoms: Sequence[Any]) -> list[Origin]:
             return [Flow.CONSTANT if isinstance(x, core.Literal) else known[x] for x in atoms]
 
         steps: dict[int, Site | Container] = {}
-        start = len(self.sites)
+        start, elsewhere = len(self.sites), set[str]()
         for index, eqn in enumerate(jaxpr.eqns):
             inputs, name = read(eqn.invars), eqn.primitive.name
             stack = (*context.stack, *eqn.source_info.name_stack.stack)
@@ -152,13 +166,17 @@ class Planner:
                 number = self._next_number()
                 plans, results = self._container(eqn, inputs, here)
                 steps[index] = Container(eqn, plans, inputs, here, number)
+                elsewhere.update(*(plan.read_elsewhere for plan in plans))
             elif _holds_product(eqn):
                 steps[index] = site = self._site(eqn, inputs, here)
                 results = [_product_origin(site, inputs)] * len(eqn.outvars)
             else:
                 results = follow(eqn, inputs)
+                if results and not any(map(is_weight, results)):
+                    elsewhere.update(view.name for each in inputs for view in views_of(each))
             known.update(zip(eqn.outvars, results, strict=True))
-        return Plan(jaxpr, consts, steps, self.sites[start:], read(jaxpr.outvars))
+        sites = self.sites[start:]
+        return Plan(jaxpr, consts, steps, sites, read(jaxpr.outvars), frozenset(elsewhere))
 
     def _next_number(self) -> int:
         count = len(self.sites)

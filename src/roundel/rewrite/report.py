@@ -114,6 +114,7 @@ def report_matmuls(
         traced = trace(fn, params, args, kwargs)
         plan = plan_of(traced)
         choices.check(rules, plan.sites, plan.rule_sites)
+        choices.warn_of_closures(rules, traced, plan.sites)
         if any(isinstance(x, jax.core.Tracer) for x in [*traced.values, *plan.consts]):
             raise TypeError("A report holds numbers, so make it outside jit, grad and vmap.")
         if not any(isinstance(x, jax.ShapeDtypeStruct) for x in traced.values):

@@ -125,7 +125,8 @@ def assert_read_or_refused(read, *causes):
     except ValueError as error:
         assert any(cause in str(error) for cause in causes)
     else:
-        assert type(config).from_dict(json.loads(json.dumps(config.to_dict()))) == config
+        written = config.to_dict()
+        assert type(config).from_dict(json.loads(json.dumps(written))).to_dict() == written
 
 
 @settings(max_examples=300)

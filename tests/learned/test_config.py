@@ -143,6 +143,7 @@ def test_users_add_names(monkeypatch):
         ('offsets.optimizer=adam {"b1": "n/a"}', "b1 must be a finite number"),
         ("offsets.optimizer.nesterov=no", "true or false"),
         ("steps=-1", "at least 0"),
+        ("steps=1e9", "at most 10,000,000"),
         ("batch_size=0", "at least 1"),
         ("precision=int8", "one of"),
         ("loss=regulariser", "no soft fractions"),

@@ -57,6 +57,8 @@ class RoundingConfig(Config):
             least = 0 if name == "steps" else 1
             if getattr(self, name) < least:
                 raise ValueError(f"{name} must be at least {least}, not {getattr(self, name)}.")
+        if self.steps > 10**7:  # The order of all batches is drawn before the first step.
+            raise ValueError(f"steps must be at most 10,000,000, not {self.steps}.")
         if self.damping <= 0:
             raise ValueError(f"damping must be positive, not {self.damping}.")
         listed = self.loss if isinstance(self.loss, list | tuple) else [self.loss]

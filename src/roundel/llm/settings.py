@@ -52,6 +52,10 @@ class Settings(Config):
         for name, bound in (least | {"scrambled": 0, "model_steps": 0}).items():
             if getattr(self, name) < bound:
                 raise ValueError(f"{name} must be at least {bound}, not {getattr(self, name)}.")
+        # Each of these sizes an array before the first step.
+        for name, bound in {"batch_size": 4096, "model_batch_size": 4096, "scrambled": 64}.items():
+            if getattr(self, name) > bound:
+                raise ValueError(f"{name} must be at most {bound}, not {getattr(self, name)}.")
         if self.memory_gib is not None and self.memory_gib <= 0:
             raise ValueError(f"memory_gib must be positive, not {self.memory_gib}.")
         if not self.needs_data and (

@@ -180,6 +180,17 @@ def test_a_text_with_nothing_to_hold_out_is_still_measured(command, line, tmp_pa
     assert len(report_in(tmp_path / "out")["blocks"]) == 2
 
 
+def test_both_commands_take_an_encoding_and_say_what_they_read(command, line, llama, tmp_path):
+    (tmp_path / "a.txt").write_bytes(("Řeka " + tiny.TEXT[:2000]).encode("cp1250", "ignore"))
+    read = "Read 1 sample of a.txt as cp1250, starting 'Řeka"
+    command(
+        f"{line} --preset nearest -f int3-g16 --calibration a.txt --samples 8 --encoding cp1250"
+    )
+    assert read in command.errors and "Řeka" not in str(report_in(tmp_path / "out"))
+    command(f"eval {llama} --text a.txt --seq-len {tiny.LENGTH} --windows 1 --encoding cp1250")
+    assert read in command.errors
+
+
 @pytest.mark.parametrize(
     "options, message",
     [
@@ -192,6 +203,9 @@ def test_a_text_with_nothing_to_hold_out_is_still_measured(command, line, tmp_pa
         ("-f int44-gx", "Unknown option 'gx'"),
         ("--calibration {text} --samples 1000", "1000 are needed"),
         ("--column text", "Give --calibration"),
+        ("--encoding gbk", "Give --calibration"),
+        ("--samples 1000000000", "over the limit"),
+        ("--set batch_size=1000000000", "at most 4096"),
         ("--preset fats", "Did you mean 'fast'"),
         ("--preset fast --config run.toml", "Remove --preset"),
         ("--set sed=1", "Did you mean 'seed'"),

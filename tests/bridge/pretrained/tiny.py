@@ -53,8 +53,9 @@ def build(family, **changes):
 
 def tokenizer():
     letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    vocab = {token: index for index, token in enumerate(["<|endoftext|>", *letters, "in"])}
-    return hf.GPT2Tokenizer(vocab=vocab, merges=[("i", "n")])
+    vocab = {token: index for index, token in enumerate(["<|endoftext|>", *letters, "in", "qz"])}
+    # Transformers 5.17 cannot read a GGUF file that has only one merge.
+    return hf.GPT2Tokenizer(vocab=vocab, merges=[("i", "n"), ("q", "z")])
 
 
 def save(folder, family="llama", dtype=torch.bfloat16, **changes):

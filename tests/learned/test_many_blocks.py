@@ -53,6 +53,7 @@ def test_like_blocks_compile_once_and_the_work_is_linear_in_depth(caplog, monkey
     assert len(passes) == 2 * 9 - 1
 
 
+@pytest.mark.optimized
 def test_a_resumed_run_gives_the_bits_of_an_unbroken_one(tmp_path):
     first, *rest = learn()
     rd.save(tmp_path / "0.safetensors", first.params)

@@ -55,6 +55,7 @@ def through_orbax(saved, target, folder):
 
 @each
 @pytest.mark.parametrize("through", [through_flax, through_orbax])
+@pytest.mark.optimized
 def test_a_checkpoint_resumes_bit_for_bit(name, through, tmp_path):
     restored = through(advance(name, [0, 1, 2]), advance(name, [0]), tmp_path)
     assert_same(advance(name, [3], restored), advance(name, [0, 1, 2, 3]))
@@ -112,6 +113,7 @@ def test_a_quantized_gradient_is_unscaled_after_it_is_rounded():
     assert run(tx, 0.0, np.float32([2.0**-14]))[0] == -(2.0**-24)
 
 
+@pytest.mark.optimized
 def test_sharded_state_gives_the_same_bits():
     tx, w, grads = rd.quantize_state(rd.adam()), normal(4, 64), normal(3, 4, 64, seed=1)
     mesh = jax.sharding.Mesh(jax.devices()[:2], ("rows",))

@@ -162,6 +162,7 @@ def test_nnx_optimizer(form):
 
 
 @both_forms
+@pytest.mark.optimized
 def test_resuming_gives_the_bits_of_an_unbroken_run(form, tmp_path):
     tx = optax.chain(rd.quantize_gradients("bfp6"), form(optax.adam(0.05)))
     run = runner(tx, 2)

@@ -12,6 +12,7 @@ import roundel as rd
 from tests.meshes import KINDS, bits, on, shard_shapes
 from tests.optim.trajectories import assert_close, normal, run
 
+pytestmark = pytest.mark.optimized
 TILES = rd.BFP(7, (32, 32))
 OPTIMIZERS = {
     "chain": optax.chain(rd.bfp_shadow(), rd.quantize_state(optax.adam(0.01))),

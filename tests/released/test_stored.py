@@ -30,6 +30,7 @@ def test_arrays_decode_to_the_same_bits(release):
 
 
 @pytest.mark.parametrize("name", stored.OPTIMIZERS)
+@pytest.mark.optimized
 def test_an_optimizer_takes_the_same_steps(release, name):
     shapes = jax.eval_shape(lambda: stored.start(name))
     like = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
@@ -73,6 +74,7 @@ def test_a_config_keeps_every_setting(release, name, config):
     assert {key: written[key] for key in saved} == saved
 
 
+@pytest.mark.optimized
 def test_an_interrupted_training_run_resumes(release, tmp_path):
     shutil.copy(release / "hbfp8.checkpoint", tmp_path)
     taken = []

@@ -1,5 +1,6 @@
 """Low-precision training and quantization for JAX."""
 
+from roundel.arrays.backends.choice import schedule
 from roundel.arrays.files import load, save
 from roundel.arrays.qarray import QArray, decode, encode
 from roundel.arrays.quantize import Quantizer, quantize
@@ -97,6 +98,7 @@ __all__ = [
     "rotate_inputs",
     "save",
     "scale_loss",
+    "schedule",
     "set_hyperparams",
     "sgd",
     "shadow",

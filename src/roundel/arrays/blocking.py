@@ -68,6 +68,22 @@ class Blocking:
     def _padded(self) -> tuple[int, ...]:
         return tuple(count * size for count, size in zip(self.counts, self.sizes, strict=True))
 
+    @property
+    def whole_axes(self) -> tuple[int, ...] | None:
+        """The axes that a block covers, if it is a channel or the tensor; otherwise None."""
+        sides = zip(self.groups, self.sizes, self.view, strict=True)
+        cut = [(g, size == length) for g, size, length in sides if size > 1 or len(g) > 1]
+        if 0 in self.shape or not all(whole for _, whole in cut):
+            return None
+        return tuple(sorted(axis for group, _ in cut for axis in group))
+
+    def aligned(self, per_block: Array) -> Array:
+        """Entries for channels or the tensor, in a shape that broadcasts against the array."""
+        assert self.whole_axes is not None
+        return per_block.reshape(
+            [1 if a in self.whole_axes else n for a, n in enumerate(self.shape)]
+        )
+
     def viewed(self, x: Array) -> Array:
         return x.transpose(self._order).reshape(self.view)
 
@@ -85,11 +101,15 @@ class Blocking:
 
     def expand(self, per_block: Array) -> Array:
         """Give every element its block's entry."""
+        if self.whole_axes is not None:
+            return jnp.broadcast_to(self.aligned(per_block), self.shape)
         spread = jnp.expand_dims(per_block, self.inner_axes)
         return self.merge(jnp.broadcast_to(spread, self._split_shape))
 
     def max(self, keys: Array) -> Array:
         """Each block's largest non-negative integer. `block_max` is faster on large arrays."""
+        if self.whole_axes is not None:
+            return keys.max(self.whole_axes).reshape(self.counts)
         return self.split(keys).max(self.inner_axes)
 
 

@@ -4,10 +4,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from roundel.arrays.fusion import computed_once as computed_once  # Released under this name too.
+from roundel.arrays.backends import cpu
+from roundel.arrays.backends.cpu import computed_once as computed_once  # Released here too.
 
 MAGNITUDE_MASK = 0x7FFFFFFF
 MANTISSA_MASK = 0x007FFFFF
+_ONE = 0x00800000
+"""A significand's leading one, and the bits of the smallest normal number."""
+_INFINITY = 0x7F800000
 
 
 def to_bits(x: Array) -> Array:
@@ -56,6 +60,31 @@ def ldexp(x: Array, exponent: Array) -> Array:
 def divide(numerator: Array, denominator: Array | float) -> Array:
     """A correctly rounded quotient, with 0 / anything = 0."""
     # XLA multiplies by the reciprocal of a broadcast divisor. This one is no broadcast.
-    quotient = numerator / jnp.where(numerator == 0, jnp.float32(1), denominator)
-    # XLA gives a division that is read twice a pass over memory of its own; not so a product.
-    return quotient * lax.optimization_barrier(jnp.float32(1))
+    denominator = jnp.where(numerator == 0, jnp.float32(1), denominator)
+    if cpu.is_chosen():
+        # XLA gives a division that is read twice a pass over memory of its own; not so a product.
+        return numerator / denominator * cpu.barrier(jnp.float32(1))
+    return corrected(numerator / denominator, numerator, denominator)
+
+
+def corrected(quotient: Array, numerator: Array, denominator: Array) -> Array:
+    """The correctly rounded quotient, from one that is a few places off, as an accelerator's is.
+
+    With a, b and q the integer significands, and s = 23 if a >= b and 24 otherwise, the true
+    quotient's significand is a·2^s / b. So it lies r / b places from q, where r = a·2^s - q·b.
+    That remainder is small, so 32-bit arithmetic that wraps gives it exactly. A quotient of two
+    floats is never half way between two others.
+    """
+    top, bottom, guess = (to_bits(x) & MAGNITUDE_MASK for x in (numerator, denominator, quotient))
+    a, b = ((x & MANTISSA_MASK) | _ONE for x in (top, bottom))
+    lower = (a < b).astype(jnp.int32)
+    field = (top >> 23) - (bottom >> 23) + 127 - lower
+    # Read in the true quotient's binade, even if the guess fell in the next.
+    q = guess - ((field - 1) << 23)
+    remainder = (a << (23 + lower)) - q * b
+    # This quotient may be off too, but only where r / b is all but whole. The next line mends that.
+    places = jnp.floor(remainder.astype(jnp.float32) / b.astype(jnp.float32)).astype(jnp.int32)
+    places += (2 * (remainder - places * b) > b).astype(jnp.int32)
+    least = jnp.minimum(jnp.minimum(top, bottom), jnp.minimum(guess, guess + places))
+    normal = (least >= _ONE) & (jnp.maximum(jnp.maximum(top, bottom), guess) < _INFINITY)
+    return from_bits(to_bits(quotient) + jnp.where(normal, places, 0))

@@ -1,40 +1,70 @@
-"""Steering how XLA cuts work into kernels. Nothing here changes a value."""
+"""The operations on blocks that a format's arithmetic is written in, under the chosen schedule.
 
-import math
+Plain XLA, which a GPU gets, is `Blocking`'s own methods. The TPU's modules are imported only where
+they are used, since Pallas is slow to load.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array
 
-LANES = 8
-"""The 32-bit words in a CPU's vector register."""
-_WORTH_A_KERNEL = 2**16
+from roundel.arrays.backends import choice, cpu
+from roundel.arrays.backends.cpu import computed_once as computed_once
+from roundel.arrays.backends.cpu import suits_cpu_loops as suits_cpu_loops
+from roundel.arrays.blocking import Blocking
+from roundel.arrays.sharding import Layouts
+
+Result = TypeVar("Result")
+State = TypeVar("State")
 
 
-def suits_cpu_loops(x: Array) -> bool:
-    """Whether to arrange the work on `x` for a CPU's vector loops.
+def block_max(keys: Array, blocking: Blocking) -> Array:
+    """Each block's largest non-negative integer."""
+    if choice.current() == "recording":
+        from roundel.arrays.backends.tpu import marks, running
 
-    That costs compile time, and cuts axes at places where shards need not end.
+        return running.marked(marks.BlockMax.of(blocking), keys)
+    return cpu.block_max(keys, blocking) if suits_cpu_loops(keys) else blocking.max(keys)
+
+
+def spread(per_block: Array, blocking: Blocking, like: Array) -> Array:
+    """Give every element of `like` its block's entry."""
+    if choice.current() == "recording":
+        from roundel.arrays.backends.tpu import marks, running
+
+        return running.marked(marks.Spread.of(blocking), per_block)
+    if suits_cpu_loops(like):
+        return cpu.spread(per_block, blocking)
+    return blocking.expand(computed_once(per_block, blocking.shape))
+
+
+def together(work: Callable[[], Result], layouts: Layouts = ()) -> Result:
+    """`work()`, with its operations on blocks and the elementwise ones around them in one pass.
+
+    XLA sees to that itself, except on a TPU. `layouts` says how arrays are sharded, where their
+    types do not.
     """
-    whole = jax.typeof(x).sharding.mesh.size <= 1
-    return x.size >= _WORTH_A_KERNEL and whole and jax.default_backend() == "cpu"
+    return in_place(lambda _: (work(), None), None, layouts)[0]
 
 
-def fence(x: Array) -> Array:
-    """`x`, as the end of a kernel if a reduction or fence gave it, or if a broadcast reads it.
+def in_place(
+    step: Callable[[State], tuple[Result, Any]], state: State, layouts: Layouts = ()
+) -> tuple[Result, Any]:
+    """`together` for a step whose next state may take the buffers of `state`."""
+    if not uses_kernels() or _has_explicit_axes(state):
+        return step(state)
+    from roundel.arrays.backends.tpu import running
 
-    On a CPU, fusion ignores barriers, but it stops between a reduction and a broadcast. This is a
-    broadcast and then a reduction.
-    """
-    bits = lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
-    twice = lax.optimization_barrier(jnp.broadcast_to(bits, (2, *x.shape)))
-    return lax.bitcast_convert_type(lax.reduce_or(twice, (0,)), x.dtype)
+    return running.in_kernels(step, state, layouts)
 
 
-def computed_once(x: Array, shape: tuple[int, ...]) -> Array:
-    """Keep XLA from redoing the arithmetic behind `x` for each element of an array of `shape`.
+def uses_kernels() -> bool:
+    return choice.current() in ("tpu", "interpret")
 
-    That is one more kernel to compile, so it is left out where there is little to save.
-    """
-    return x if math.prod(shape) < max(_WORTH_A_KERNEL, 4 * x.size) else fence(x)
+
+def _has_explicit_axes(tree: Any) -> bool:
+    """Then each array's own `together` makes its kernels, inside `compiler_sharded`."""
+    meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree)]
+    return any(mesh.explicit_axes for mesh in (*meshes, jax.sharding.get_abstract_mesh()))

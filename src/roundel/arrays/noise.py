@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from roundel.arrays.fusion import computed_once, fence
+from roundel.arrays.backends import cpu
 
 _GOLDEN = np.uint32(0x9E3779B9)
 # The multipliers of a low-bias 32-bit xorshift-multiply hash.
@@ -35,7 +35,7 @@ def key_words(key: Any) -> Array:
 
 def fold(key: Any, number: int | Array) -> Array:
     """A new raw key for each number; `jax.random.fold_in` at a fraction of its compile time."""
-    step = _unseen(number) if isinstance(number, int) else number.astype(jnp.uint32)
+    step = cpu.unseen(number) if isinstance(number, int) else number.astype(jnp.uint32)
     # With jnp.stack, a few nested folds under vmap take XLA minutes to compile for a CPU.
     return jnp.where(np.array([True, False]), *_folded(key_words(key), step))
 
@@ -43,8 +43,8 @@ def fold(key: Any, number: int | Array) -> Array:
 @functools.partial(jax.jit, static_argnums=1)
 def folds(key: Any, count: int) -> list[Array]:
     """`fold` for each number below `count`, from one table that is computed once."""
-    table = fence(jax.vmap(fold, (None, 0))(key, lax.iota(jnp.uint32, count)))
-    return [lax.dynamic_index_in_dim(table, _unseen(n), keepdims=False) for n in range(count)]
+    table = cpu.fence(jax.vmap(fold, (None, 0))(key, lax.iota(jnp.uint32, count)))
+    return [lax.dynamic_index_in_dim(table, cpu.unseen(n), keepdims=False) for n in range(count)]
 
 
 def uniform(key: Any, shape: tuple[int, ...]) -> Array:
@@ -56,18 +56,9 @@ def uniform(key: Any, shape: tuple[int, ...]) -> Array:
     rows, columns = math.prod(shape[:-1]), math.prod(shape[-1:])
     row_key, column_key = (_folded(key_words(key), np.uint32(side)) for side in (0, 1))
     row_hash = _hashes(*row_key, rows).reshape(*shape[:-1], 1) | np.uint32(1)
-    column_hash = computed_once(_hashes(*column_key, columns), shape)
+    column_hash = cpu.computed_once(_hashes(*column_key, columns), shape)
     words = (row_hash * jnp.broadcast_to(column_hash, (*shape[:-1], columns))).reshape(shape)
     return (words >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24
-
-
-def _unseen(number: int) -> Array:
-    """`number`, as an argument of the kernel that reads it, and not as a part of its code.
-
-    XLA compiles equal kernels once, so leaves or layers of one shape then share theirs. It would
-    build in a scalar, or a vector of equal values.
-    """
-    return lax.optimization_barrier(np.array([number, ~np.uint32(number)], np.uint32))[0]
 
 
 def _folded(words: Array, step: Array | np.uint32) -> tuple[Array, Array]:

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from roundel.arrays.fusion import LANES, fence, suits_cpu_loops
+from roundel.arrays.backends import choice
+from roundel.arrays.backends.cpu import LANES, fence, suits_cpu_loops
 
 _WORDS = {8: jnp.uint8, 16: jnp.uint16, 32: jnp.uint32}
 
@@ -19,7 +20,31 @@ def pack(codes: Array, bits: int) -> Array:
     """
     if bits in _WORDS:
         return codes.astype(_WORDS[bits])
-    leading, length = _rows(codes.shape, bits)
+    if _suits_a_kernel(codes.shape, bits):
+        from roundel.arrays.backends.tpu import marks, running
+
+        return running.marked(marks.Pack.of_codes(codes.shape, bits, _pack), codes)
+    return _pack(codes, bits, codes.shape)
+
+
+def unpack(packed: Array, bits: int, shape: tuple[int, ...]) -> Array:
+    """The inverse of `pack`, for codes of this `shape`."""
+    if bits in _WORDS:
+        return packed.astype(jnp.uint32)
+    if _suits_a_kernel(shape, bits):
+        from roundel.arrays.backends.tpu import marks, running
+
+        return running.marked(marks.Unpack.of_codes(shape, bits, _unpack), packed)
+    return _unpack(packed, bits, shape)
+
+
+def _suits_a_kernel(shape: tuple[int, ...], bits: int) -> bool:
+    """A TPU's kernel packs rows that fill whole bytes."""
+    return choice.current() == "recording" and bool(shape) and shape[-1] * bits % 8 == 0
+
+
+def _pack(codes: Array, bits: int, shape: tuple[int, ...]) -> Array:
+    leading, length = _rows(shape, bits)
     if suits_cpu_loops(codes) and length != codes.shape[-1]:
         # In a loop that runs on across rows, a CPU would round one value at a time.
         narrow = codes.astype(_WORDS[min(width for width in _WORDS if width > bits)])
@@ -32,10 +57,7 @@ def pack(codes: Array, bits: int) -> Array:
     return stream[..., : packed_shape(codes.shape, bits)[-1]]
 
 
-def unpack(packed: Array, bits: int, shape: tuple[int, ...]) -> Array:
-    """The inverse of `pack`, for codes of this `shape`."""
-    if bits in _WORDS:
-        return packed.astype(jnp.uint32)
+def _unpack(packed: Array, bits: int, shape: tuple[int, ...]) -> Array:
     leading, length = _rows(shape, bits)
     per_group, group_bytes = _group(packed, bits, length)
     groups = -(-length // per_group)

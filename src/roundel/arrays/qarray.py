@@ -13,10 +13,16 @@ from flax import serialization
 from jax.sharding import NamedSharding
 from jaxtyping import Array, ArrayLike
 
-from roundel.arrays import elements, grid, packing
+from roundel.arrays import elements, fusion, grid, packing
 from roundel.arrays.blocking import Axis, Blocking, hashable_axis
 from roundel.arrays.scales import Scales
-from roundel.arrays.sharding import carried_over, compiler_sharded, outermost, sharding_of
+from roundel.arrays.sharding import (
+    carried_over,
+    compiler_sharded,
+    layouts_of,
+    outermost,
+    sharding_of,
+)
 from roundel.formats.base import Format
 from roundel.formats.names import FormatLike, as_format
 from roundel.formats.scaled import element_of
@@ -142,7 +148,12 @@ def sharded_encoding(
     sources = [outermost(group, x.shape) for group in blocking.groups]
     scales, whole = carried_over(values, sources, blocking.counts), carried_over(values, (), ())
     fields: Any = (codes, scales, scales, whole, whole, format, x.shape, x.dtype, axis)
-    return compiler_sharded(encoder, QArray(*fields))(x, key)
+    layouts = layouts_of(x)
+
+    def scheduled(x: Array, key: Array | None) -> QArray:
+        return fusion.together(lambda: encoder(x, key), layouts)
+
+    return compiler_sharded(scheduled, QArray(*fields))(x, key)
 
 
 def _packed_axes(shape: tuple[int, ...], rank: int) -> list[int | None]:
@@ -168,14 +179,18 @@ def _encode(x: Array, key: Array | None, format: Format, rounding: Rounding, axi
 
 @jax.jit
 def _decode(array: QArray) -> Array:
-    return compiler_sharded(_values, _decoded_sharding(sharding_of(array.codes), array.shape))(
-        array
-    )
+    if array.shape != array.item_shape:
+        return jax.vmap(_decode)(array)
+    sharding = _decoded_sharding(sharding_of(array.codes), array.shape)
+    layouts = layouts_of(jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding))
+
+    def scheduled(array: QArray) -> Array:
+        return fusion.together(lambda: _values(array), layouts)
+
+    return compiler_sharded(scheduled, sharding)(array)
 
 
 def _values(array: QArray) -> Array:
-    if array.shape != array.item_shape:
-        return jax.vmap(_values)(array)
     element = element_of(array.format)
     codes = packing.unpack(array.codes, element.bits, array.item_shape)
     on_grid = elements.from_codes(element, codes)

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from roundel.arrays import grid, noise
+from roundel.arrays import fusion, grid, noise
 from roundel.arrays.blocking import Axis, hashable_axis
-from roundel.arrays.sharding import compiler_sharded
+from roundel.arrays.sharding import Layouts, compiler_sharded, layouts_of
 from roundel.formats.base import Format
 from roundel.formats.names import FormatLike, as_format
 from roundel.rounding import Rounding, nearest, needs_noise
@@ -111,7 +111,12 @@ def quantize(
 def _quantize(quantizer: Quantizer, x: Array, key: Array | None) -> Array:
     rounds_cotangent = isinstance(quantizer.gradient, Quantizer)
     rule: Any = _with_rounded_cotangent if rounds_cotangent else _with_passed_tangent
-    return compiler_sharded(functools.partial(rule, quantizer), jax.typeof(x))(x, key)
+    return compiler_sharded(functools.partial(rule, (quantizer, layouts_of(x))), jax.typeof(x))(
+        x, key
+    )
+
+
+_Settings: TypeAlias = tuple[Quantizer, Layouts]
 
 
 def _forward(quantizer: Quantizer, x: Array, key: Array | None) -> tuple[Array, Array]:
@@ -120,8 +125,9 @@ def _forward(quantizer: Quantizer, x: Array, key: Array | None) -> tuple[Array, 
     return grid.values_of(elements, scales, format, axis, x.dtype), saturated
 
 
-def _value(quantizer: Quantizer, x: Array, key: Array | None) -> Array:
-    return _forward(quantizer, x, key)[0]
+def _value(settings: _Settings, x: Array, key: Array | None) -> Array:
+    quantizer, layouts = settings
+    return fusion.together(lambda: _forward(quantizer, x, key)[0], layouts)
 
 
 # Custom rules, because x + stop_gradient(q - x) is not q when x is large or infinite.
@@ -130,19 +136,20 @@ _with_rounded_cotangent = jax.custom_vjp(_value, nondiff_argnums=(0,))
 
 
 @_with_passed_tangent.defjvp
-def _pass_tangent(quantizer: Quantizer, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    tangent = tangents[0]
+def _pass_tangent(settings: _Settings, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (quantizer, layouts), tangent = settings, tangents[0]
     if quantizer.gradient == "masked":
-        tangent = jnp.where(_forward(quantizer, *primals)[1], 0, tangent)
-    return _with_passed_tangent(quantizer, *primals), tangent
+        saturated = fusion.together(lambda: _forward(quantizer, *primals)[1], layouts)
+        tangent = jnp.where(saturated, 0, tangent)
+    return _with_passed_tangent(settings, *primals), tangent
 
 
-def _save_key(quantizer: Quantizer, x: Array, key: Array | None) -> tuple[Array, Array | None]:
-    return _with_rounded_cotangent(quantizer, x, key), key
+def _save_key(settings: _Settings, x: Array, key: Array | None) -> tuple[Array, Array | None]:
+    return _with_rounded_cotangent(settings, x, key), key
 
 
-def _round_cotangent(quantizer: Any, key: Array | None, cotangent: Array) -> tuple[Array, None]:
-    return quantizer.gradient(cotangent, None if key is None else noise.fold(key, 1)), None
+def _round_cotangent(settings: Any, key: Array | None, cotangent: Array) -> tuple[Array, None]:
+    return settings[0].gradient(cotangent, None if key is None else noise.fold(key, 1)), None
 
 
 _with_rounded_cotangent.defvjp(_save_key, _round_cotangent)

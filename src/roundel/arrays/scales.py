@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array
 
 from roundel.arrays import elements, exact
+from roundel.arrays.backends import cpu
 from roundel.arrays.blocking import Blocking
-from roundel.arrays.fusion import LANES, computed_once, suits_cpu_loops
-from roundel.arrays.maxima import block_max
+from roundel.arrays.fusion import spread
+from roundel.arrays.maxima import block_amax, block_extreme, block_range
 from roundel.formats.elements import NAMED_FLOATS, Element, FixedPoint
 from roundel.formats.scaled import FloatScaling, PowerOfTwoScaling, ScaledFormat
 
@@ -36,7 +36,7 @@ def fit_scales(format: ScaledFormat, x: Array, blocking: Blocking) -> Scales:
     """The scales that the format's own rule gives a float32 array."""
     scaling, element = format.scaling, format.element
     # XLA would reduce a constant, such as an optimizer's first zeros, while compiling: very slowly.
-    x = lax.optimization_barrier(x)
+    x = cpu.barrier(x)
     if isinstance(scaling, PowerOfTwoScaling):
         return Scales(_fit_exponent(scaling.rule, element, block_amax(x, blocking)))
     if not isinstance(scaling, FloatScaling):
@@ -46,40 +46,13 @@ def fit_scales(format: ScaledFormat, x: Array, blocking: Blocking) -> Scales:
         return Scales(round_scale(scale, scaling.dtype))
     if scaling.rule == "extreme":
         return Scales(round_scale(block_extreme(x, blocking) * (1 / element.min), scaling.dtype))
-    above, below = _block_reach(x, blocking)
+    above, below = block_range(x, blocking)
     # Halved, so that the span of two finite values is finite.
     scale = exact.divide(above * 0.5 + below * 0.5, (element.max - element.min) * 0.5)
     scale = round_scale(scale, scaling.dtype)
     zero_point = jnp.round(exact.divide(below, scale.astype(jnp.float32))) + element.min
     zero_point = jnp.clip(jnp.nan_to_num(zero_point), element.min, element.max)
     return Scales(scale, zero_point.astype(jnp.int8 if element.bits <= 8 else jnp.int16))
-
-
-def block_amax(x: Array, blocking: Blocking) -> Array:
-    """Each block's largest magnitude; NaN if it holds one."""
-    return exact.from_bits(block_max(exact.to_bits(x) & exact.MAGNITUDE_MASK, blocking))
-
-
-def _block_reach(x: Array, blocking: Blocking) -> tuple[Array, Array]:
-    """How far each block goes above zero, and how far below."""
-    if not suits_cpu_loops(x):
-        above, below = jnp.where(x < 0, 0, x), jnp.where(x < 0, x, 0)
-        return block_amax(above, blocking), block_amax(below, blocking)
-    # Each row twice in turn, once for each sign, so that the second reading is from the cache.
-    x = blocking.viewed(x)[..., None, :]
-    halves = jnp.where((x < 0) == (lax.iota(jnp.int32, 2) == 1)[:, None], x, 0)
-    *outer, width = blocking.sizes
-    axes = tuple((axis,) for axis in range(halves.ndim))
-    reach = block_amax(halves, Blocking(halves.shape, axes, (*outer, 1, width)))
-    return reach[..., 0, :], reach[..., 1, :]
-
-
-def block_extreme(x: Array, blocking: Blocking) -> Array:
-    """Each block's value of largest magnitude, the positive one in a tie."""
-    bits = lax.bitcast_convert_type(x, jnp.uint32)
-    # With the inverted sign as the lowest bit, one maximum finds magnitude and sign.
-    best = block_max((bits << 1) | (~bits >> 31), blocking)
-    return exact.from_bits((best >> 1) | (~best << 31))
 
 
 def round_scale(scale: Array, dtype: str) -> Array:
@@ -144,18 +117,12 @@ class Units:
         return x * self._spread(first, x) * self._spread(second, x)
 
     def _spread(self, per_block: Array, like: Array) -> Array:
-        blocking = self.blocking
-        if suits_cpu_loops(like) and blocking.counts[-1] > 1 and blocking.sizes[-1].bit_count() > 1:
-            # A loop loads one scale a register only if blocks are 2^n wide, so cut them to that.
-            *outer, width = blocking.sizes
-            piece = 1 if width % LANES else width & -width
-            blocking = dataclasses.replace(blocking, sizes=(*outer, piece))
-            per_block = jnp.repeat(per_block, width // piece, -1)[..., : blocking.counts[-1]]
-        return blocking.expand(computed_once(per_block, blocking.shape))
+        return spread(per_block, self.blocking, like)
 
 
 def _factors(codes: Array, power: int) -> tuple[Array, Array]:
-    first, second = exact.power_of_two_factors(power * (codes.astype(jnp.int32) - _E8M0_BIAS))
+    codes = codes.astype(jnp.int32)
+    first, second = exact.power_of_two_factors(power * (codes - _E8M0_BIAS))
     return jnp.where(codes == _E8M0_NAN, jnp.nan, first), second
 
 

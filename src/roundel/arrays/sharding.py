@@ -3,10 +3,13 @@ out; over automatic ones, the compiler carries it from inputs to results."""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 from jax.sharding import NamedSharding
+
+Layouts: TypeAlias = tuple[tuple[tuple[int, ...], jax.P], ...]
+"""For each shape, how its arrays were sharded before `compiler_sharded` hid that."""
 
 
 def compiler_sharded(function: Callable[..., Any], result: Any) -> Callable[..., Any]:
@@ -27,6 +30,18 @@ def compiler_sharded(function: Callable[..., Any], result: Any) -> Callable[...,
             return automatic(*args)
 
     return within_mesh
+
+
+def layouts_of(*arrays: Any) -> Layouts:
+    """Of those arrays, abstract or not, whose types tell all of their sharding."""
+    types = [
+        x if isinstance(x, jax.ShapeDtypeStruct | jax.core.ShapedArray) else jax.typeof(x)
+        for x in arrays
+    ]
+    meshes = [(x, x.sharding.mesh) for x in types]
+    return tuple(
+        (x.shape, x.sharding.spec) for x, m in meshes if m.explicit_axes and not m.auto_axes
+    )
 
 
 def sharding_of(x: Any) -> NamedSharding:

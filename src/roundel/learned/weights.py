@@ -10,8 +10,9 @@ from jaxtyping import Array
 
 from roundel.arrays import elements, grid
 from roundel.arrays.blocking import Axis, Blocking
+from roundel.arrays.maxima import block_amax
 from roundel.arrays.qarray import QArray
-from roundel.arrays.scales import Scales, Units, block_amax
+from roundel.arrays.scales import Scales, Units
 from roundel.formats.base import Format
 from roundel.formats.elements import Float
 from roundel.formats.scaled import ScaledFormat, element_of

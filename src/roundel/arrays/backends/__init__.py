@@ -1,0 +1,1 @@
+"""How each back end cuts the one arithmetic into kernels. Nothing here changes a value."""

@@ -80,9 +80,8 @@ class Blocking:
     def aligned(self, per_block: Array) -> Array:
         """Entries for channels or the tensor, in a shape that broadcasts against the array."""
         assert self.whole_axes is not None
-        return per_block.reshape(
-            [1 if a in self.whole_axes else n for a, n in enumerate(self.shape)]
-        )
+        axes = self.whole_axes
+        return per_block.reshape([1 if a in axes else n for a, n in enumerate(self.shape)])
 
     def viewed(self, x: Array) -> Array:
         return x.transpose(self._order).reshape(self.view)

@@ -148,7 +148,7 @@ def sharded_encoding(
     sources = [outermost(group, x.shape) for group in blocking.groups]
     scales, whole = carried_over(values, sources, blocking.counts), carried_over(values, (), ())
     fields: Any = (codes, scales, scales, whole, whole, format, x.shape, x.dtype, axis)
-    layouts = layouts_of(x)
+    layouts = layouts_of(jax.typeof(x))
 
     def scheduled(x: Array, key: Array | None) -> QArray:
         return fusion.together(lambda: encoder(x, key), layouts)

@@ -111,9 +111,8 @@ def quantize(
 def _quantize(quantizer: Quantizer, x: Array, key: Array | None) -> Array:
     rounds_cotangent = isinstance(quantizer.gradient, Quantizer)
     rule: Any = _with_rounded_cotangent if rounds_cotangent else _with_passed_tangent
-    return compiler_sharded(functools.partial(rule, (quantizer, layouts_of(x))), jax.typeof(x))(
-        x, key
-    )
+    settings = quantizer, layouts_of(jax.typeof(x))
+    return compiler_sharded(functools.partial(rule, settings), jax.typeof(x))(x, key)
 
 
 _Settings: TypeAlias = tuple[Quantizer, Layouts]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,8 +13,9 @@ from roundel.arrays.backends import cpu
 from roundel.arrays.blocking import Blocking
 from roundel.arrays.fusion import spread
 from roundel.arrays.maxima import block_amax, block_extreme, block_range
+from roundel.formats.base import Format
 from roundel.formats.elements import NAMED_FLOATS, Element, FixedPoint
-from roundel.formats.scaled import FloatScaling, PowerOfTwoScaling, ScaledFormat
+from roundel.formats.scaled import FloatScaling, PowerOfTwoScaling, ScaledFormat, TwoLevelScaling
 
 _E4M3 = NAMED_FLOATS["fp8_e4m3"]
 _E8M0_BIAS, _E8M0_NAN = 127, 255
@@ -82,6 +83,29 @@ def scale_values(format: ScaledFormat, scales: Scales) -> Array:
     return elements.from_codes(_E4M3, scales.block) * scales.tensor
 
 
+def has_outer_scale(format: Format) -> bool:
+    """Whether values are bfloat16 numbers times one scale for the tensor or for each channel."""
+    if not isinstance(format, ScaledFormat) or isinstance(format.scaling, PowerOfTwoScaling):
+        return False
+    element = format.element
+    # Sums of the codes' products have to stay well inside float32's range.
+    narrow = element.bits <= 8 and element.smallest >= 2.0**-32 and element.max <= 2.0**32
+    return narrow and (
+        isinstance(format.scaling, TwoLevelScaling) or format.block in (None, "channel")
+    )
+
+
+def split_outer_scale(
+    format: Any, blocking: Blocking, on_grid: Array, scales: Any
+) -> tuple[Array, Array]:
+    """Those numbers, and that scale in a shape that broadcasts against them."""
+    if scales.tensor is not None:
+        inner = spread(elements.from_codes(_E4M3, scales.block), blocking, on_grid)
+        return on_grid * inner, scales.tensor.reshape([1] * on_grid.ndim)
+    steps = Units(format, blocking, scales).remove_zero_point(on_grid)
+    return steps, blocking.aligned(scale_values(format, scales))
+
+
 @dataclasses.dataclass(frozen=True)
 class Units:
     """The map between an array's values and its elements."""
@@ -100,10 +124,12 @@ class Units:
         """From a whole number of steps to the element that stands for it."""
         return steps if self.scales.zero_point is None else steps + self._zero_point(steps)
 
+    def remove_zero_point(self, values: Array) -> Array:
+        return values if self.scales.zero_point is None else values - self._zero_point(values)
+
     def out_of(self, values: Array) -> Array:
         """(element - zero point) * scale."""
-        if self.scales.zero_point is not None:
-            values = values - self._zero_point(values)
+        values = self.remove_zero_point(values)
         if isinstance(self.format.scaling, PowerOfTwoScaling):
             return self._times_power_of_two(values, 1)
         return values * self._spread(scale_values(self.format, self.scales), values)

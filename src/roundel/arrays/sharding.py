@@ -32,16 +32,10 @@ def compiler_sharded(function: Callable[..., Any], result: Any) -> Callable[...,
     return within_mesh
 
 
-def layouts_of(*arrays: Any) -> Layouts:
-    """Of those arrays, abstract or not, whose types tell all of their sharding."""
-    types = [
-        x if isinstance(x, jax.ShapeDtypeStruct | jax.core.ShapedArray) else jax.typeof(x)
-        for x in arrays
-    ]
-    meshes = [(x, x.sharding.mesh) for x in types]
-    return tuple(
-        (x.shape, x.sharding.spec) for x, m in meshes if m.explicit_axes and not m.auto_axes
-    )
+def layouts_of(*types: Any) -> Layouts:
+    """Of those abstract arrays that tell all of their sharding."""
+    told = (x for x in types if x.sharding.mesh.explicit_axes and not x.sharding.mesh.auto_axes)
+    return tuple((x.shape, x.sharding.spec) for x in told)
 
 
 def sharding_of(x: Any) -> NamedSharding:

@@ -4,9 +4,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array
 
+from roundel.arrays.backends import cpu
 from roundel.ops.dot import Dot
 from roundel.ops.product import FORWARD
 
@@ -18,7 +18,7 @@ def cross(left: Array, right: Array, precision: str) -> Array:
     """Σ over tokens of the outer product of their two vectors."""
     left, right = (x.reshape(-1, x.shape[-1]).astype(precision) for x in (left, right))
     # On a CPU, a transpose that is fused with the arithmetic before it is slow.
-    left, right = lax.optimization_barrier((left, right))
+    left, right = cpu.barrier(left), cpu.barrier(right)
     return _MATMUL.compute(FORWARD, left.T, right)
 
 

@@ -16,6 +16,7 @@ from roundel.ops.names import as_recipe
 from roundel.ops.product import (
     FORWARD,
     INPUT_GRAD,
+    WEIGHT_GRAD,
     OperandAxes,
     precision_for,
     product_like,
@@ -117,6 +118,27 @@ class Convolution:
         if stage == INPUT_GRAD:
             return activation(output, True), kernel(weight[0])
         return activation(output, False), activation(input, False)
+
+    def onto_result(self, stage: int, side: int, scale: Array) -> Array | None:
+        settings = dict(self.geometry)
+        input, weight, output = settings["dimension_numbers"]
+        # For each operand: its one axis that the result keeps, and the result's axis for it.
+        own, kept = {
+            FORWARD: ((input[0], output[0]), (weight[0], output[1])),
+            INPUT_GRAD: ((output[0], input[0]), (weight[1], input[1])),
+            WEIGHT_GRAD: ((output[1], weight[0]), (input[1], weight[1])),
+        }[stage][side]
+        if scale.size == 1:
+            return scale
+        if scale.size != scale.shape[own] or settings["batch_group_count"] > 1:
+            return None
+        groups, rank, scale = settings["feature_group_count"], scale.ndim, scale.ravel()
+        if (stage, side) == (INPUT_GRAD, 1):  # Each group reads the kernel's inputs anew.
+            scale = jnp.tile(scale, groups)
+        if (stage, side) == (WEIGHT_GRAD, 1):  # Each output channel reads its own group's inputs.
+            scale = jnp.repeat(scale.reshape(groups, -1), self.weight_shape[weight[0]] // groups, 0)
+            return jnp.moveaxis(jnp.expand_dims(scale, range(2, rank)), (0, 1), weight[:2])
+        return jnp.moveaxis(jnp.expand_dims(scale, range(1, rank)), 0, kept)
 
     def compute(self, stage: int, left: Array, right: Array) -> Array:
         plain: Any = functools.partial(lax.conv_general_dilated, **dict(self.geometry))

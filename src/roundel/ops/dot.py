@@ -98,6 +98,15 @@ class Dot:
 
         return matrix(left, right), matrix(right, left)
 
+    def onto_result(self, stage: int, side: int, scale: Array) -> Array | None:
+        labels, result = self._labels(stage)[side], self._labels(stage)[2]
+        if any(n > 1 for label, n in zip(labels, scale.shape, strict=True) if label not in result):
+            return None
+        lengths = dict(zip(labels, scale.shape, strict=True))
+        kept = tuple(label for label in result if label in labels)
+        scale = scale.transpose(np.array(_places(kept + _without(labels, kept), labels), int))
+        return scale.reshape([lengths.get(label, 1) for label in result])
+
     def compute(self, stage: int, left: Array, right: Array) -> Array:
         left_labels, right_labels, result = self._labels(stage)
         if stage != FORWARD and result[-1:] and result[-1] not in right_labels:

@@ -13,7 +13,8 @@ from flax import linen
 from jax import lax
 from jaxtyping import Array, ArrayLike
 
-from roundel.arrays import noise
+from roundel.arrays import exact, noise
+from roundel.arrays.backends import cpu
 from roundel.arrays.quantize import Quantizer
 from roundel.formats.names import FormatLike
 
@@ -42,9 +43,18 @@ def divide(a: ArrayLike, b: ArrayLike, format: QuantizerLike, key: Any = None) -
     def quotient(a: Array, b: Array) -> Array:
         a, b = jnp.broadcast_arrays(a, b)
         # XLA would multiply by the reciprocal of a broadcast divisor, which moves ties.
-        return a / lax.optimization_barrier(b)
+        quotient = a / cpu.barrier(b)
+        return _corrected(quotient, a, b) if a.dtype == jnp.float32 else quotient
 
     return _rounded(quotient, format, key, a, b)
+
+
+@jax.custom_jvp
+def _corrected(quotient: Array, a: Array, b: Array) -> Array:
+    return exact.corrected(quotient, a, b)
+
+
+_corrected.defjvp(lambda primals, tangents: (_corrected(*primals), tangents[0]))
 
 
 def matmul(a: ArrayLike, b: ArrayLike, format: QuantizerLike, key: Any = None) -> Array:

@@ -5,22 +5,62 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from roundel.arrays.backends import choice, cpu
+from roundel.arrays.blocking import Blocking
+from roundel.formats.scaled import BFP
+
+_LONGEST_FUSED = 32
+
 
 def hadamard_matrix(size: int) -> np.ndarray:
     """Sylvester's matrix for a power of two, made orthonormal, with a fixed random sign a row."""
     index = np.arange(size)
     matrix = (-1.0) ** np.bitwise_count(index[:, None] & index)
+    return np.asarray(_signs(size)[:, None] * matrix / np.sqrt(size), np.float32)
+
+
+def rotate(x: Array, axes: tuple[int, ...], size: int) -> Array:
+    """Rotate each run of `size` along the last of `axes`, which is first padded to whole runs."""
+    axis, x = axes[-1], x.astype(jnp.float32)
+    if missing := -x.shape[axis] % size:
+        x = jnp.pad(x, [(0, missing * (a == axis)) for a in range(x.ndim)])
+    if choice.current() != "recording" or size == 1 or not x.size:
+        return _times(x, axis, hadamard_matrix(size))
+    from roundel.arrays.backends.tpu import marks, running
+
+    # A kernel cannot hold a table, so it gets the signs as an operand, and builds the rest.
+    signs = np.resize(_signs(size), x.shape[axis]).astype(np.float32)
+    x = x * lax.broadcast_in_dim(signs, x.shape, (axis,))
+    runs = marks.Mark.of(Blocking.of(BFP(1, size), x.shape, axes))
+    return running.marked(marks.Mix(x.shape, runs.grain, _times_sylvester, _sylvester), x)
+
+
+def _signs(size: int) -> np.ndarray:
     # RandomState's stream is frozen, so the signs are the same with every NumPy.
-    signs = np.random.RandomState(0).choice([-1.0, 1.0], (size, 1))
-    return np.asarray(signs * matrix / np.sqrt(size), np.float32)
+    return np.random.RandomState(0).choice([-1.0, 1.0], size)
 
 
-def rotate(x: Array, axis: int, size: int) -> Array:
-    """Rotate each run of `size` along `axis`, which is first padded with zeros to whole runs."""
-    x = jnp.moveaxis(x.astype(jnp.float32), axis, -1)
-    runs = -(-x.shape[-1] // size)
-    x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, runs * size - x.shape[-1])])
-    rotated = jnp.matmul(
-        x.reshape(*x.shape[:-1], runs, size), hadamard_matrix(size), precision=lax.Precision.HIGHEST
-    )
-    return jnp.moveaxis(rotated.reshape(x.shape), -1, axis)
+def _sylvester(row: Array, column: Array, size: int) -> Array:
+    entry = np.float32(1 / np.sqrt(size))
+    return jnp.where(lax.population_count(row & column) & 1 == 1, -entry, entry)
+
+
+def _times_sylvester(x: Array, axis: int, size: int) -> Array:
+    return _times(x, axis, _sylvester(*jnp.indices((size, size)), size))
+
+
+def _times(x: Array, axis: int, matrix: Array | np.ndarray) -> Array:
+    size = len(matrix)
+    if cpu.is_chosen():
+        x = jnp.moveaxis(x, axis, -1)
+        runs = x.reshape(*x.shape[:-1], x.shape[-1] // size, size)
+        return jnp.moveaxis(
+            jnp.matmul(runs, matrix, precision="highest").reshape(x.shape), -1, axis
+        )
+    runs = x.reshape(*x.shape[:axis], x.shape[axis] // size, size, *x.shape[axis + 1 :])
+    if size <= _LONGEST_FUSED:
+        # As products and a sum, it joins the kernels around it, and needs no transpose.
+        table = jnp.reshape(matrix, (size, size, *[1] * (x.ndim - axis - 1)))
+        return (jnp.expand_dims(runs, axis + 2) * table).sum(axis + 1).reshape(x.shape)
+    rotated = jnp.tensordot(runs, matrix, (axis + 1, 0), precision="highest")
+    return jnp.moveaxis(rotated, -1, axis + 1).reshape(x.shape)

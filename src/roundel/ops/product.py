@@ -12,15 +12,15 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike
 
-from roundel.arrays import grid, noise
+from roundel.arrays import grid
 from roundel.arrays.blocking import Axis, matrix_axis
 from roundel.arrays.quantize import Quantizer
-from roundel.arrays.sharding import compiler_sharded
+from roundel.arrays.sharding import Layouts, compiler_sharded, layouts_of
 from roundel.formats.base import Format
 from roundel.formats.scaled import ScaledFormat
-from roundel.ops.hadamard import rotate
 from roundel.ops.hardware import CPU_HAS_BFLOAT16
-from roundel.ops.recipe import Operand, Pass, Recipe
+from roundel.ops.operands import Copy, Use, can_be_narrow, copies
+from roundel.ops.recipe import Pass, Recipe
 
 FORWARD, INPUT_GRAD, WEIGHT_GRAD = range(3)
 
@@ -52,20 +52,20 @@ class Bilinear(Protocol):
     def axes(self, stage: int, rotated: bool) -> tuple[OperandAxes, OperandAxes]:
         """A rotated pass is rotated along the last of each operand's `runs`."""
 
+    def onto_result(self, stage: int, side: int, scale: Array) -> Array | None:
+        """An operand's scale, laid out to multiply the result. None if it varies within a sum."""
+
 
 def product_like(
     result: Any, operation: Bilinear, recipe: Recipe, input: Array, weight: Array, key: Any
 ) -> Array:
     """The operation under the recipe, in the dtype and sharding of the abstract array `result`."""
-    narrow = (input.dtype == jnp.bfloat16, weight.dtype == jnp.bfloat16)
     words = grid.checked_key(key, recipe.needs_key)
-
-    def product(input: Array, weight: Array) -> Array:
-        # Upcasting here lets JAX cast the gradients back.
-        wide = input.astype(jnp.float32), weight.astype(jnp.float32)
-        return _jitted(operation, recipe, narrow, *wide, words).astype(result.dtype)
-
-    return compiler_sharded(product, result)(input, weight)
+    layouts = layouts_of(jax.typeof(input), jax.typeof(weight), result)
+    plan = _Plan(operation, recipe, (input.dtype, weight.dtype, result.dtype), layouts)
+    return compiler_sharded(lambda *operands: _jitted(plan, *operands, words), result)(
+        input, weight
+    )
 
 
 def promoted(lhs: ArrayLike, rhs: ArrayLike) -> tuple[Array, Array]:
@@ -83,26 +83,73 @@ def prepare(
     key: Array | None,
     quantize: Callable[[Quantizer, Array, Array | None], Array] | None = None,
 ) -> list[Array]:
-    """Both operands of a pass, rotated and quantized. `quantize` can watch each quantizer work."""
+    """The values of a pass's two operands. `quantize` can watch each quantizer work."""
     prepared = []
-    sides = zip(
-        (spec.left, spec.right), operands, operation.axes(stage, bool(spec.hadamard)), strict=True
-    )
-    for side, (operand, x, axes) in enumerate(sides):
-        if spec.hadamard and axes.runs:
-            x = rotate(x, axes.runs[-1], spec.hadamard)
-        if isinstance(operand, Quantizer):
-            placed = Quantizer(operand.format, operand.rounding, axis=axes.axis_for(operand.format))
-            side_key = None if key is None else noise.fold(key, 2 * stage + side)
-            x = (quantize or Quantizer.__call__)(placed, x.astype(jnp.float32), side_key)
-            x = x.astype(jnp.bfloat16) if operand.format.exact_in_bfloat16 else x
-            # Computed once and kept narrow, not fused into each product that reads it.
+    for use, x in zip(_uses(operation, stage, spec), operands, strict=True):
+        x = use.rotated(x)
+        if use.quantizer:
+            x = (quantize or Quantizer.__call__)(use.quantizer, x.astype(jnp.float32), use.key(key))
+            x = x.astype(jnp.bfloat16) if use.quantizer.format.exact_in_bfloat16 else x
             x = lax.optimization_barrier(x)
         prepared.append(x)
     return prepared
 
 
-def _multiply(operation: Bilinear, stage: int, left: Array, right: Array) -> Array:
+def _uses(operation: Bilinear, stage: int, spec: Pass) -> list[Use]:
+    uses = []
+    for side, axes in enumerate(operation.axes(stage, bool(spec.hadamard))):
+        operand, placed = (spec.left, spec.right)[side], None
+        if isinstance(operand, Quantizer):
+            placed = Quantizer(operand.format, operand.rounding, axis=axes.axis_for(operand.format))
+        uses.append(Use(placed, spec.hadamard, axes.runs, 2 * stage + side))
+    return uses
+
+
+class _Plan(NamedTuple):
+    """All that is static about one product."""
+
+    operation: Bilinear
+    recipe: Recipe
+    dtypes: tuple[Any, Any, Any]
+    """Of the input, the weight and the result."""
+    layouts: Layouts
+
+    def uses(self, stage: int) -> list[Use | None]:
+        """What a pass does to each of its operands; None where it reuses an earlier copy."""
+        forward, input_grad, weight_grad = (
+            self.recipe.forward,
+            self.recipe.input_grad,
+            self.recipe.weight_grad,
+        )
+        spec = (forward, input_grad, weight_grad)[stage]
+        operands = (spec.left, spec.right)
+        earlier = (operands, (None, forward.right), (input_grad.left, forward.left))[stage]
+        input, weight, cotangent = self.dtypes
+        dtypes = ((input, weight), (cotangent, weight), (cotangent, input))[stage]
+
+        def is_narrow(side: int) -> bool:
+            operand = earlier[side] if operands[side] == "reuse" else operands[side]
+            if isinstance(operand, Quantizer):
+                return can_be_narrow(operand)
+            return dtypes[side] == jnp.bfloat16 and not spec.hadamard
+
+        # Beside a float32 operand, bare codes would gain nothing.
+        factored = is_narrow(0) and is_narrow(1)
+        uses = zip(operands, _uses(self.operation, stage, spec), strict=True)
+        return [None if x == "reuse" else use._replace(factored=factored) for x, use in uses]
+
+
+def _multiply(operation: Bilinear, stage: int, *operands: Copy) -> Array:
+    """The codes go through the matrix unit, and their scales multiply its result."""
+    factors, scales = [], []
+    for side, copy in enumerate(operands):
+        scale = None if copy.scale is None else operation.onto_result(stage, side, copy.scale)
+        factors.append(copy.values if scale is None else copy.codes)
+        scales += [] if scale is None else [scale]
+    return functools.reduce(jnp.multiply, scales, _compute(operation, stage, *factors))
+
+
+def _compute(operation: Bilinear, stage: int, left: Array, right: Array) -> Array:
     as_they_are = functools.partial(operation.compute, stage)
 
     def in_float32(left: Array, right: Array) -> Array:
@@ -116,51 +163,37 @@ def _multiply(operation: Bilinear, stage: int, left: Array, right: Array) -> Arr
     return lax.platform_dependent(left, right, cpu=in_float32, default=as_they_are)
 
 
-def _source(operand: Operand, original: Array, earlier_copy: Array) -> Array:
-    return earlier_copy if operand == "reuse" else original
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _product(plan: _Plan, input: Array, weight: Array, key: Array | None) -> Array:
+    sides = zip((input, weight), plan.uses(FORWARD), strict=True)
+    used = [copies(x, [use], key, plan.layouts)[0] for x, use in sides]
+    return _multiply(plan.operation, FORWARD, *used).astype(plan.dtypes[2])
 
 
-def _forward(
-    operation: Bilinear,
-    recipe: Recipe,
-    narrow: tuple[bool, bool],
-    input: Array,
-    weight: Array,
-    key: Array | None,
-) -> tuple[Array, tuple[Array, Array, Array | None]]:
-    input, weight = (
-        x.astype(jnp.bfloat16) if was_narrow else x
-        for x, was_narrow in zip((input, weight), narrow, strict=True)
-    )
-    used_input, used_weight = prepare(operation, FORWARD, recipe.forward, (input, weight), key)
-    saved_input = _source(recipe.weight_grad.right, input, used_input)
-    saved_weight = _source(recipe.input_grad.right, weight, used_weight)
-    return _multiply(operation, FORWARD, used_input, used_weight), (saved_input, saved_weight, key)
+def _forward(plan: _Plan, input: Array, weight: Array, key: Array | None) -> tuple[Array, Any]:
+    """The backward passes' copies are made now: the operand is read once, and saved narrow."""
+    input_uses = plan.uses(FORWARD)[0], plan.uses(WEIGHT_GRAD)[1]
+    weight_uses = plan.uses(FORWARD)[1], plan.uses(INPUT_GRAD)[1]
+    used_input, later_input = copies(input, input_uses, key, plan.layouts)
+    used_weight, later_weight = copies(weight, weight_uses, key, plan.layouts)
+    result = _multiply(plan.operation, FORWARD, used_input, used_weight)
+    saved = later_input or used_input, later_weight or used_weight, key
+    return result.astype(plan.dtypes[2]), saved
 
 
-def _backward(
-    operation: Bilinear, recipe: Recipe, _: Any, saved: Any, cotangent: Array
-) -> tuple[Array, Array, None]:
+def _backward(plan: _Plan, saved: Any, cotangent: Array) -> tuple[Array, Array, None]:
     input, weight, key = saved
-    first = prepare(operation, INPUT_GRAD, recipe.input_grad, (cotangent, weight), key)
-    cotangent = _source(recipe.weight_grad.left, cotangent, first[0])
-    second = prepare(operation, WEIGHT_GRAD, recipe.weight_grad, (cotangent, input), key)
+    uses = plan.uses(INPUT_GRAD)[0], plan.uses(WEIGHT_GRAD)[0]
+    first, second = copies(cotangent, uses, key, plan.layouts)
     return (
-        _multiply(operation, INPUT_GRAD, *first),
-        _multiply(operation, WEIGHT_GRAD, *second),
+        _multiply(plan.operation, INPUT_GRAD, first, weight).astype(plan.dtypes[0]),
+        _multiply(plan.operation, WEIGHT_GRAD, second or first, input).astype(plan.dtypes[1]),
         None,
     )
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _product(
-    operation: Bilinear, recipe: Recipe, narrow: Any, input: Array, weight: Array, key: Any
-) -> Array:
-    return _forward(operation, recipe, narrow, input, weight, key)[0]
-
-
 _product.defvjp(_forward, _backward)
-_jitted = jax.jit(_product, static_argnums=(0, 1, 2))
+_jitted = jax.jit(_product, static_argnums=0)
 
 
 def precision_for(x: Array) -> lax.Precision:

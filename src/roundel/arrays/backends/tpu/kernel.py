@@ -2,9 +2,7 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 import jax
@@ -114,7 +112,11 @@ class Kernel:
             input_output_aliases={
                 i: o for i, o in self.overwrites if reads[i].in_memory == writes[o].in_memory
             },
-            compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",) * 3),
+            compiler_params=pltpu.CompilerParams(
+                dimension_semantics=("parallel",) * 3,
+                # So that an activation function before a quantizer needs no pass of its own.
+                allow_input_fusion=[port.is_large and not self.overwrites for port in reads],
+            ),
             interpret=self.interpret,
             name="roundel",
         )
@@ -141,7 +143,7 @@ class _Port:
     shape: tuple[int, ...]
 
     @property
-    def _large(self) -> bool:
+    def is_large(self) -> bool:
         return _is_large(self.pieces, self.slot, self.shape)
 
     @property
@@ -151,9 +153,8 @@ class _Port:
     @property
     def _share(self) -> list[int]:
         share = _entries(self.pieces, self.piece, self.slot.grain)
-        return [
-            n if self._large or m > 1 else 1 for n, m in zip(share, self.shape[1:], strict=True)
-        ]
+        lengths = zip(share, self.shape[1:], strict=True)
+        return share if self.is_large else [n if length > 1 else 1 for n, length in lengths]
 
     @property
     def _grid(self) -> list[int]:
@@ -165,7 +166,7 @@ class _Port:
 
     @property
     def in_memory(self) -> jax.ShapeDtypeStruct:
-        if self._large:
+        if self.is_large:
             return jax.ShapeDtypeStruct(self.shape, words.in_memory(self.slot.dtype))
         share = self._share[::-1] if self._turned else self._share
         return jax.ShapeDtypeStruct((*self._grid, *share), self._small_dtype)
@@ -174,15 +175,15 @@ class _Port:
     def spec(self) -> pl.BlockSpec:
         def index(*place: Any) -> tuple[Any, ...]:
             own = (i if n > 1 else 0 for i, n in zip(place, self._grid, strict=True))
-            return (*own,) if self._large else (*own, 0, 0)
+            return (*own,) if self.is_large else (*own, 0, 0)
 
-        if self._large:
+        if self.is_large:
             return pl.BlockSpec((None, *self._share), index)
         return pl.BlockSpec((None, None, None, *self.in_memory.shape[3:]), index)
 
     def send(self, x: Array) -> Array:
-        if self._large:
-            return words.to_memory(x)
+        if self.is_large:
+            return words.recast(x, self.in_memory.dtype)
         (stack, down, across), (rows, columns) = self._grid, self._share
         padding = [(0, 0), (0, down * rows - x.shape[1]), (0, across * columns - x.shape[2])]
         x = jnp.pad(x.astype(self._small_dtype), padding)
@@ -190,7 +191,7 @@ class _Port:
         return x.transpose((0, 1, 3, 4, 2) if self._turned else (0, 1, 3, 2, 4))
 
     def load(self, x: Array) -> Array:
-        if self._large:
+        if self.is_large:
             x = words.load(x, self.slot.dtype)
             x = x.T if self._turned else x
         x = jnp.broadcast_to(x, _held(self.pieces, self.piece, self.slot.grain))
@@ -198,19 +199,18 @@ class _Port:
 
     def store(self, x: Array) -> Array:
         x = x.astype(jnp.int32) if x.dtype == bool else x
-        if self._large:
+        if self.is_large:
             return words.store(x.T if self._turned else x, self.slot.dtype)
         return x[: self.in_memory.shape[3], : self.in_memory.shape[4]]
 
     def receive(self, x: Array) -> Array:
-        if self._large:
-            x = words.from_memory(x, self.slot.dtype)
+        if self.is_large:
+            x = words.recast(x, self.slot.dtype)
         else:
             (stack, down, _), (rows, _) = self._grid, self._share
             x = x.transpose((0, 1, 4, 2, 3) if self._turned else (0, 1, 3, 2, 4))
             x = x.reshape(stack, down * rows, -1)[:, : self.shape[1], : self.shape[2]]
-            x = x.astype(self.slot.dtype)
-        return self.pieces.scattered(x, self.slot.grain)
+        return self.pieces.scattered(x.astype(self.slot.dtype), self.slot.grain)
 
 
 def _constant(step: Step) -> np.ndarray:
@@ -228,9 +228,7 @@ def _is_turned(pieces: Pieces, grain: Grain) -> bool:
 
 
 def _entries(pieces: Pieces, piece: tuple[int, int], grain: Grain) -> list[int]:
-    return [
-        math.ceil(Fraction(n) / size) for n, size in zip(piece, pieces.entry(grain), strict=True)
-    ]
+    return [length // size for length, size in zip(piece, pieces.entry(grain), strict=True)]
 
 
 def _held(pieces: Pieces, piece: tuple[int, int], grain: Grain) -> list[int]:

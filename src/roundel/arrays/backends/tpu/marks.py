@@ -14,7 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array
 
-from roundel.arrays.backends.tpu.pieces import Grain, Pieces
+from roundel.arrays.backends.tpu.pieces import TILE, Grain, Pieces
 from roundel.arrays.blocking import Blocking
 
 
@@ -111,6 +111,42 @@ class Pack(_Recut):
 
 class Unpack(_Recut):
     reads_elements = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Mix(Mark):
+    """Each run of `grain` times a matrix."""
+
+    whole: Callable[[Array, int, int], Array]
+    """The same for a whole array, given the runs' last axis and their length."""
+    entries: Callable[[Array, Array, int], Array]
+    """The matrix, given rows, columns and its side, which is a power of two."""
+    reads_elements = True
+
+    @property
+    def target(self) -> Grain:
+        return self.source
+
+    @property
+    def _run(self) -> tuple[tuple[int, ...], int]:
+        return next((g, int(size)) for g, size in zip(*self.grain, strict=True) if size > 1)
+
+    def plain(self, *operands: Array) -> Sequence[Array]:
+        axes, size = self._run
+        return [self.whole(operands[0], axes[-1], size)]
+
+    def on_piece(self, x: Array, pieces: Pieces) -> Array:
+        """Runs fill the matrix unit together, under copies of the matrix along a diagonal."""
+        axes, size = self._run
+        side = max(size, TILE)
+        row, column = (lax.broadcasted_iota(jnp.int32, (side, side), axis) for axis in (0, 1))
+        matrix = self.entries(column & (size - 1), row & (size - 1), size)
+        matrix = jnp.where((row ^ column) < size, matrix, 0)
+        along_rows = axes == pieces.groups[1] or pieces.is_flipped
+        x = _without_padding(x, pieces)
+        bands = jnp.split(x if along_rows else x.T, x.shape[not along_rows] // side)
+        x = jnp.concatenate([jnp.dot(matrix, band, precision="highest") for band in bands])
+        return x if along_rows else x.T
 
 
 def _without_padding(x: Array, pieces: Pieces) -> Array:

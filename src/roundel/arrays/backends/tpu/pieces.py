@@ -69,6 +69,10 @@ class Pieces:
             others = tuple(axis for axis in axes if axis not in taken)
             sides.add(others if axes[-1] in taken else (axes[-1],))
         rows, columns = sorted(sides, key=lambda side: max(side, default=-1))
+        packs = any(isinstance(size, Fraction) for grain in grains for size in grain.sizes)
+        if len(shape) == 2 and rows and not packs and _tiled(*shape[::-1]) < _tiled(*shape):
+            # XLA stores a matrix transposed if that takes less padding. Read it as it lies.
+            rows, columns = columns, rows
         stack = tuple(axis for axis in axes if axis not in rows + columns)
         pieces = cls(shape, frozenset(grains), (stack, rows, columns))
         return pieces if math.prod(pieces._unit) <= _LARGEST_PIECE else None
@@ -159,6 +163,10 @@ class Pieces:
 
 def _length(shape: Sequence[int], group: Group) -> int:
     return math.prod(shape[axis] for axis in group)
+
+
+def _tiled(rows: int, columns: int) -> int:
+    return _round_up(rows, 8) * _round_up(columns, TILE)
 
 
 def _round_up(length: int, unit: int) -> int:

@@ -60,7 +60,7 @@ class _Runner:
         if chosen:
             self.compute([value for region in chosen for value, _ in region.inputs])
         outputs: dict[int, list[regions.Place]] = {id(region): [] for region in chosen}
-        for region, place in (makers[value] for value in wanted):
+        for region, place in (makers[value] for value in wanted if value.array is None):
             outputs[id(region)].append(place)
         for region in chosen:
             if places := outputs[id(region)]:

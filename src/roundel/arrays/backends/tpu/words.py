@@ -76,25 +76,19 @@ def _converted(x: Array, dtype: Any) -> Array:
 
 
 def in_memory(dtype: Any) -> np.dtype:
-    """The dtype in which a kernel reads and writes. A v5e cannot load float16, or a mask."""
+    """The dtype in which a kernel reads and writes. It can take neither float16 nor a mask."""
     return np.dtype({"float16": "uint16", "bool": "int8"}.get(str(np.dtype(dtype)), dtype))
 
 
-def to_memory(x: Array) -> Array:
-    if x.dtype == jnp.float16:
-        return lax.bitcast_convert_type(x, jnp.uint16)
-    return x.astype(in_memory(x.dtype))
-
-
-def from_memory(x: Array, dtype: Any) -> Array:
-    return lax.bitcast_convert_type(x, dtype) if dtype == jnp.float16 else x.astype(dtype)
+def recast(x: Array, dtype: Any) -> Array:
+    """Between an array's own dtype and that in memory."""
+    is_half = jnp.float16 in (x.dtype, dtype)
+    return lax.bitcast_convert_type(x, dtype) if is_half else x.astype(dtype)
 
 
 def load(x: Array, dtype: Any) -> Array:
-    """A piece of an array of `dtype` as numbers in words. A mask is still an integer."""
-    if dtype == jnp.float16:
-        return elements.from_codes(_HALF, x)
-    return x.astype(word(x.dtype))
+    """A piece of an array of `dtype`, in words. A mask is still an integer."""
+    return elements.from_codes(_HALF, x) if dtype == jnp.float16 else x.astype(word(x.dtype))
 
 
 def store(x: Array, dtype: Any) -> Array:

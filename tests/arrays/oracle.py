@@ -65,13 +65,13 @@ def microscaling(x, dtype, block, rule):
     return blockwise(x, block, one)
 
 
-def nvfp4(x, block):
+def nvfp4(x, block, lowest=2.0**-6):
     tensor = np.abs(x).max() / np.float32(6 * 448)
 
     def one(values):
-        ratio = max(np.abs(values).max() / (6 * tensor), 2.0**-6)
+        ratio = max(np.abs(values).max() / (6 * tensor), lowest)
         scale = tensor * cast(ratio, ml_dtypes.float8_e4m3fn)
-        return cast(values / scale, ml_dtypes.float4_e2m1fn) * scale
+        return cast(values / (scale or 1), ml_dtypes.float4_e2m1fn) * scale
 
     return blockwise(x, block, one)
 

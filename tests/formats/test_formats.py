@@ -35,7 +35,7 @@ FORMATS = st.one_of(
     valid(rd.BFP, st.integers(1, 24), BLOCKS),
     valid(rd.HBFP, st.integers(1, 24), st.just(0) | SIZES),
     valid(rd.MX, ELEMENTS, BLOCKS, st.sampled_from(["floor", "ceil"])),
-    valid(rd.NVFP4, BLOCKS),
+    valid(rd.NVFP4, BLOCKS, st.booleans()),
     valid(rd.Scaled, ELEMENTS, BLOCKS, DTYPES),
     valid(
         rd.Int,

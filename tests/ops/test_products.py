@@ -309,3 +309,53 @@ def test_a_batch_sharded_over_an_explicit_mesh():
     assert results[0].sharding.spec == jax.P("data", None)
     np.testing.assert_allclose(results[1], expected[1], rtol=1e-6)
     np.testing.assert_allclose(results[2], expected[2], rtol=1e-6)
+
+
+def test_the_nvfp4_recipe_has_subnormal_block_scales():
+    x = normal(0, 5, 32) * np.float32([[1], [2e-5], [8e-6], [1e-8], [0]])
+    expected = oracle.nvfp4(x, (1, 16), lowest=0)
+    assert (expected[1] != oracle.nvfp4(x, (1, 16))[1]).mean() > 0.5
+    np.testing.assert_array_equal(rd.Recipe.nvfp4().forward.left(x), expected)
+
+
+@pytest.mark.parametrize("name", [n for n in PRESETS if n not in ("fixed-point", "weights-only")])
+def test_narrow_presets_multiply_in_bfloat16(name):
+    def loss(x, w, kernel):
+        y = rd.conv_general_dilated(x, kernel, (1,), "SAME", recipe=name, key=KEY)
+        return rd.dot_general(y, w, (((2,), (0,)), ((), ())), recipe=name, key=KEY).sum()
+
+    shapes = [jax.ShapeDtypeStruct(s, jnp.float32) for s in ((2, 4, 8), (8, 3), (6, 4, 3))]
+    with rd.schedule("plain"):
+        traced = jax.jit(jax.value_and_grad(loss, (0, 1, 2))).trace(*shapes)
+    lines = traced.lower(lowering_platforms=("cuda",)).as_text().splitlines()
+    products = [x for x in lines if "stablehlo.dot_general" in x or "stablehlo.convolution" in x]
+    assert len(products) == 6
+    assert not any("xf32>" in x.rpartition(" : ")[2].partition("->")[0] for x in products)
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_channel_scales_on_the_result_equal_those_on_the_operands(groups):
+    def spread(seed, *shape):  # Each row and each channel has a size of its own.
+        sizes = np.exp(2 * normal(seed + 9, shape[0], 1, 1) + 2 * normal(seed + 5, shape[1], 1))
+        return normal(seed, *shape) * sizes
+
+    def q(x, axis):
+        return rd.quantize(x, "int8-channel-asym-f32", axis=axis)
+
+    x, w, c = spread(0, 3, 4, 5), spread(1, 6, 4 // groups, 3), spread(2, 3, 6, 5)
+    settings = {"window_strides": (1,), "padding": "SAME", "feature_group_count": groups}
+    plain = functools.partial(lax.conv_general_dilated, **settings)
+    expected = [
+        plain(q(x, (1, 2)), q(w, (1, 2))),
+        value_and_grads(plain, x, q(w, (0, 2)), q(c, (1, 2)))[1],
+        value_and_grads(plain, q(x, (0, 2)), w, q(c, (0, 2)))[2],
+    ]
+    ours = functools.partial(rd.conv_general_dilated, **settings, recipe="int8-channel-asym-f32")
+    for got, want in zip(value_and_grads(ours, x, w, c), expected, strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-6 * np.abs(want).max())
+
+
+def test_two_small_tensor_scales_do_not_underflow_together():
+    x, w = np.full((1, 256), 2.0**-64, np.float32), np.full((256, 1), 2.0**-56, np.float32)
+    y = jax.jit(lambda x, w: rd.dot_general(x, w, MATMUL, recipe="fp8"))(x, w)
+    np.testing.assert_allclose(y, [[2.0**-112]], rtol=1e-6)

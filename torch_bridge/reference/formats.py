@@ -49,10 +49,11 @@ def quantize(
     else:
         assert isinstance(format.element, FixedPoint | Float)
         if isinstance(format, NVFP4):
-            scale = _nvfp4_scale(amax)
+            scale = _nvfp4_scale(amax, format.subnormal_scales)
         else:
             scale = _stored(amax / _largest(format.element), format.scale_dtype)
-        y = scale * _element(_single(values / scale), format.element, rounding)
+        # A scale of zero leaves each value only its sign.
+        y = scale * _element(_single(values / scale.where(scale != 0, 1)), format.element, rounding)
     return torch.where(amax.isfinite(), y, math.nan).float().to(x.dtype)
 
 
@@ -135,9 +136,10 @@ def _microscaled(x: Tensor, amax: Tensor, format: MX, rounding: Rounding) -> Ten
     return scale * _element(x / scale, format.element, rounding)
 
 
-def _nvfp4_scale(amax: Tensor) -> Tensor:
-    tensor = _single(amax.nan_to_num(0, 0).max() / (6 * 448)).clamp(min=64 * _SMALLEST_NORMAL)
-    block = (amax / _single(6 * tensor)).float().clamp(2**-6, 448)
+def _nvfp4_scale(amax: Tensor, subnormal: bool) -> Tensor:
+    least = (512 if subnormal else 64) * _SMALLEST_NORMAL
+    tensor = _single(amax.nan_to_num(0, 0).max() / (6 * 448)).clamp(min=least)
+    block = (amax / _single(6 * tensor)).float().clamp(0 if subnormal else 2**-6, 448)
     return _single(tensor * block.to(torch.float8_e4m3fn).double())
 
 

@@ -41,7 +41,7 @@ def fit_scales(format: ScaledFormat, x: Array, blocking: Blocking) -> Scales:
     if isinstance(scaling, PowerOfTwoScaling):
         return Scales(_fit_exponent(scaling.rule, element, block_amax(x, blocking)))
     if not isinstance(scaling, FloatScaling):
-        return _fit_two_levels(element, block_amax(x, blocking))
+        return _fit_two_levels(scaling, element, block_amax(x, blocking))
     if scaling.rule == "absmax":
         scale = exact.divide(block_amax(x, blocking), element.max)
         return Scales(round_scale(scale, scaling.dtype))
@@ -164,11 +164,12 @@ def _fit_exponent(rule: str, element: Element, amax: Array) -> Array:
     return jnp.where(jnp.isfinite(amax), code, _E8M0_NAN).astype(jnp.uint8)
 
 
-def _fit_two_levels(element: Element, amax: Array) -> Scales:
+def _fit_two_levels(scaling: TwoLevelScaling, element: Element, amax: Array) -> Scales:
     finite = jnp.isfinite(amax)
-    lowest = 2.0**_E4M3.min_exponent
+    lowest = _E4M3.smallest if scaling.subnormals else 2.0**_E4M3.min_exponent
     tensor = exact.divide(jnp.max(jnp.where(finite, amax, 0), initial=0), element.max * _E4M3.max)
     tensor = jnp.maximum(tensor, _SMALLEST_NORMAL / lowest)
-    block = jnp.clip(exact.divide(amax, element.max * tensor), lowest, _E4M3.max)
+    block = exact.divide(amax, element.max * tensor)
+    block = jnp.clip(block, 0 if scaling.subnormals else lowest, _E4M3.max)
     block = jnp.where(finite, elements.round_unbounded(_E4M3, block, jnp.round), jnp.nan)
     return Scales(elements.to_codes(_E4M3, block).astype(jnp.uint8), tensor=tensor)

@@ -160,7 +160,7 @@ def _packing(name: str, format: Format) -> str:
         return _INT
     if is_mxfp4(format):
         return _MXFP4
-    if format == NVFP4():
+    if isinstance(format, NVFP4) and format.block == NVFP4.block:
         return _NVFP4
     raise ValueError(
         f"compressed-tensors cannot hold {name} in {format}. Use int2 to int8 in groups or by "

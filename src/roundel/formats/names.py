@@ -45,6 +45,7 @@ _FLAGS: dict[str, tuple[str, Any]] = {
     "floor": ("scale_rule", "floor"),
     "ceil": ("scale_rule", "ceil"),
     "nosub": ("subnormals", False),
+    "subscales": ("subnormal_scales", True),
     "fn": ("specials", "nan"),
     "finite": ("specials", "none"),
     "saturate": ("overflow", "saturate"),

@@ -54,6 +54,8 @@ class FloatScaling:
 class TwoLevelScaling:
     """An E4M3 scale for each block, under one float32 scale for the tensor."""
 
+    subnormals: bool = False
+
 
 Scaling: TypeAlias = PowerOfTwoScaling | FloatScaling | TwoLevelScaling
 
@@ -202,17 +204,26 @@ class MX(_SizedByElement):
 
 @dataclasses.dataclass(frozen=True)
 class NVFP4(_SizedByElement):
-    """NVIDIA's 4-bit format: E2M1 elements, E4M3 block scales and a float32 tensor scale."""
+    """NVIDIA's 4-bit format: E2M1 elements, E4M3 block scales and a float32 tensor scale.
+
+    Block scales stop at 2^-6, as in torchao. With `subnormal_scales` they go on down to 2^-9 and
+    then to zero, as in Transformer Engine.
+    """
 
     block: Block = 16
+    subnormal_scales: bool = False
     element = NAMED_FLOATS["fp4_e2m1"]
-    scaling = TwoLevelScaling()
 
     def __post_init__(self) -> None:
         self._check_block()
+        self._check_choice("subnormal_scales", (False, True))
+
+    @property
+    def scaling(self) -> Scaling:
+        return TwoLevelScaling(self.subnormal_scales)
 
     def __str__(self) -> str:
-        return join_name("nvfp4", self._block_name(16))
+        return join_name("nvfp4", self._block_name(16), self.subnormal_scales and "subscales")
 
 
 @dataclasses.dataclass(frozen=True)

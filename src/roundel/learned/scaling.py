@@ -63,7 +63,8 @@ def multiplied(format: ScaledFormat, scales: Scales, factor: Array) -> Scales:
         block = round_scale(scales.block.astype(jnp.float32) * factor, format.scaling.dtype)
     elif isinstance(format.scaling, TwoLevelScaling):
         value = elements.from_codes(_E4M3, scales.block) * factor
-        value = elements.saturate(value, 2.0**_E4M3.min_exponent, _E4M3.max)
+        lowest = 0 if format.scaling.subnormals else 2.0**_E4M3.min_exponent
+        value = elements.saturate(value, lowest, _E4M3.max)
         block = elements.to_codes(_E4M3, elements.round_unbounded(_E4M3, value, jnp.round))
     else:
         shifted = jnp.clip(scales.block + exact.exponent_of(factor * 2**0.5), 0, 254)

@@ -141,9 +141,10 @@ class Recipe:
     @classmethod
     def nvfp4(cls) -> "Recipe":
         """NVIDIA's recipe (arXiv 2509.25149): weights in 16 x 16 tiles, the rest in runs of 16,
-        stochastic rounding for gradients, and a Hadamard transform in the weight gradient."""
-        runs, gradient = Quantizer(NVFP4()), Quantizer(NVFP4(), stochastic)
-        forward = Pass(runs, NVFP4((16, 16)))
+        stochastic rounding for gradients, and a Hadamard transform in the weight gradient.
+        Block scales may be subnormal, as in Transformer Engine."""
+        runs, tiles = (NVFP4(block, subnormal_scales=True) for block in (16, (16, 16)))
+        forward, gradient = Pass(runs, tiles), Quantizer(runs, stochastic)
         return cls(forward, Pass(gradient, "reuse"), Pass(gradient, runs, hadamard=16), "nvfp4")
 
     @classmethod

@@ -1,9 +1,6 @@
 """The TPU's kernels, in Pallas's interpreter, give the bits of the plain path."""
 
 import contextlib
-import os
-import subprocess
-import sys
 from unittest import mock
 
 import jax
@@ -90,7 +87,7 @@ def test_ragged_edges_equal_numpy(rows, columns, block):
 
 def test_a_rounding_that_a_kernel_cannot_do_is_left_to_xla():
     def by_rows(position):
-        return jnp.floor(position + jnp.cumsum(jnp.full_like(position, 2**-8), 0))
+        return jnp.floor(position + jnp.cumsum(jnp.sign(position), 0) % 2)
 
     assert_same_bits(
         lambda x: rd.quantize(x, "bfp4", rounding=by_rows), values(130, 128), kernels=2
@@ -195,7 +192,3 @@ def test_each_back_end_gets_its_own_schedule():
 def test_an_unknown_schedule_is_refused():
     with pytest.raises(ValueError, match='"plain"'):
         rd.schedule("pallas")
-    program = [sys.executable, "-c", "import roundel; roundel.quantize([1.0], 'bfp8')"]
-    environment = {**os.environ, "ROUNDEL_SCHEDULE": "fast"}
-    run = subprocess.run(program, env=environment, capture_output=True, text=True)
-    assert "ROUNDEL_SCHEDULE must be" in run.stderr

@@ -175,7 +175,7 @@ def test_presets_approximate_all_three_products(name):
     assert min(errors[:2] if name == "weights-only" else errors) > 2.0**-bits / 4
 
 
-@pytest.mark.parametrize(("recipe", "operand"), [(rd.Recipe.hbfp(7), "bf16"), ("int8", "f32")])
+@pytest.mark.parametrize(("recipe", "operand"), [(rd.Recipe.hbfp(7), "bf16"), ("int8-g2", "f32")])
 @pytest.mark.parametrize("product", ["dot_general", "convolution"])
 def test_bfloat16_units_are_used_where_they_are_exact(recipe, operand, product):
     def loss(x, w):

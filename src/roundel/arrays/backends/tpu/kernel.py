@@ -167,9 +167,9 @@ class _Port:
     @property
     def in_memory(self) -> jax.ShapeDtypeStruct:
         if self.is_large:
-            return jax.ShapeDtypeStruct(self.shape, words.in_memory(self.slot.dtype))
+            return _array_type(self.shape, words.in_memory(self.slot.dtype))
         share = self._share[::-1] if self._turned else self._share
-        return jax.ShapeDtypeStruct((*self._grid, *share), self._small_dtype)
+        return _array_type((*self._grid, *share), self._small_dtype)
 
     @property
     def spec(self) -> pl.BlockSpec:
@@ -211,6 +211,11 @@ class _Port:
             x = x.transpose((0, 1, 4, 2, 3) if self._turned else (0, 1, 3, 2, 4))
             x = x.reshape(stack, down * rows, -1)[:, : self.shape[1], : self.shape[2]]
         return self.pieces.scattered(x.astype(self.slot.dtype), self.slot.grain)
+
+
+def _array_type(shape: tuple[int, ...], dtype: np.dtype) -> jax.ShapeDtypeStruct:
+    # Inside shard_map, Pallas insists on being told of the mesh axes.
+    return jax.ShapeDtypeStruct(shape, dtype, manual_axis_type=jax.sharding.ManualAxisType())
 
 
 def _constant(step: Step) -> np.ndarray:

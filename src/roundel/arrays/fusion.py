@@ -53,7 +53,9 @@ def in_place(
     step: Callable[[State], tuple[Result, Any]], state: State, layouts: Layouts = ()
 ) -> tuple[Result, Any]:
     """`together` for a step whose next state may take the buffers of `state`."""
-    if not uses_kernels() or _has_explicit_axes(state):
+    leaves = jax.tree.leaves(state)
+    is_eager = leaves and not any(isinstance(x, jax.core.Tracer) for x in leaves)
+    if not uses_kernels() or is_eager or _has_explicit_axes(leaves):
         return step(state)
     from roundel.arrays.backends.tpu import running
 
@@ -64,7 +66,7 @@ def uses_kernels() -> bool:
     return choice.current() in ("tpu", "interpret")
 
 
-def _has_explicit_axes(tree: Any) -> bool:
+def _has_explicit_axes(arrays: list[Array]) -> bool:
     """Then each array's own `together` makes its kernels, inside `compiler_sharded`."""
-    meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree)]
+    meshes = [jax.typeof(x).sharding.mesh for x in arrays]
     return any(mesh.explicit_axes for mesh in (*meshes, jax.sharding.get_abstract_mesh()))

@@ -41,10 +41,9 @@ def fold(key: Any, number: int | Array) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def folds(key: Any, count: int) -> list[Array]:
-    """`fold` for each number below `count`, from one table that is computed once."""
-    table = cpu.fence(jax.vmap(fold, (None, 0))(key, lax.iota(jnp.uint32, count)))
-    return [lax.dynamic_index_in_dim(table, cpu.unseen(n), keepdims=False) for n in range(count)]
+def folds(key: Any, count: int) -> Array:
+    """A table of `fold` for each number below `count`."""
+    return cpu.fence(jax.vmap(fold, (None, 0))(key, lax.iota(jnp.uint32, count)))
 
 
 def uniform(key: Any, shape: tuple[int, ...]) -> Array:

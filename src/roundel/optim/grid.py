@@ -1,15 +1,20 @@
 """Transformations that keep weights or gradients on a format's grid."""
 
+import operator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from jaxtyping import Array
 
+from roundel.arrays import fusion
 from roundel.arrays.qarray import decode
+from roundel.arrays.quantize import Quantizer
 from roundel.optim import leafwise
 from roundel.optim.gradients import check_optimizer
 from roundel.optim.leafwise import STOCHASTIC, FormatOrRules, NoiseState, QuantizerRules, widen
+from roundel.optim.like_leaves import map_leaves
 from roundel.rounding import Rounding
 
 _GRADIENT_STREAM, _WEIGHT_STREAM = 1, 2
@@ -23,6 +28,18 @@ class GridState(NamedTuple):
     wide: Any
     """Like the parameters: a QArray, a float32 array, or None where there is no shadow."""
     noise: NoiseState
+
+
+class _Landing(NamedTuple):
+    """How one leaf's new value is rounded: for the parameters, and for a shadow of codes."""
+
+    narrow: Quantizer
+    dtype: Any
+    wide: Quantizer | None
+
+    def __call__(self, value: Array, narrow_key: Array, wide_key: Array) -> tuple[Array, Any]:
+        codes = self.wide and leafwise.encode_with(self.wide, value, wide_key)
+        return leafwise.round_for(self.dtype, self.narrow, value, narrow_key), codes
 
 
 def quantize_gradients(
@@ -44,10 +61,9 @@ def quantize_gradients(
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, NoiseState]:
         leaves, structure = jax.tree.flatten(updates)
-        each = zip(
-            leafwise.leaf_quantizers(rules, updates), leaves, state.keys(len(leaves)), strict=True
-        )
-        rounded = [x if quantizer is None else quantizer(x, key) for quantizer, x, key in each]
+        quantizers = leafwise.leaf_quantizers(rules, updates)
+        found = map_leaves(operator.call, quantizers, leaves, state.keys(len(leaves)))
+        rounded = [x if new is None else new for x, new in zip(leaves, found, strict=True)]
         return jax.tree.unflatten(structure, rounded), state.advance()
 
     return optax.with_extra_args_support(optax.GradientTransformation(init, update))
@@ -98,26 +114,35 @@ def _owning_the_step(
     narrow_rules = leafwise.quantizer_rules(narrow, rounding, plain_for=who)
     leafwise.check_seed(seed)
 
-    def store(values: Any, noise: NoiseState) -> Any:
-        def keep(pair: Any, key: Any, value: Any) -> Any:
-            narrow, wide = pair
-            if narrow is None:
-                return None
+    def landings(params: Any) -> list[_Landing | None]:
+        """Each leaf's; None for one that is left in float."""
+        if wide_rules is None:
+            pairs = [(narrow, None) for narrow in leafwise.leaf_quantizers(narrow_rules, params)]
+        else:
+            pairs = leafwise.shadow_quantizers(narrow_rules, wide_rules, params)
+        dtypes = map(jnp.result_type, jax.tree.leaves(params))
+        return [
+            narrow and _Landing(narrow, leafwise.carrier(narrow.format, dtype), wide)
+            for (narrow, wide), dtype in zip(pairs, dtypes, strict=True)
+        ]
+
+    def store(values: Any, plans: list[_Landing | None], codes: list[Any]) -> Any:
+        def keep(plan: _Landing | None, value: Array, codes: Any) -> Any:
             # A state that shares a buffer with the parameters cannot be donated with them.
-            return jnp.copy(value) if wide is None else leafwise.encode_with(wide, value, key)
+            return jnp.copy(value) if plan and plan.wide is None else codes
 
         if wide_rules is None:
             return None
-        pairs = leafwise.shadow_quantizers(narrow_rules, wide_rules, values)
         leaves, structure = jax.tree.flatten(leafwise.unboxed(values))
-        return jax.tree.unflatten(
-            structure, map(keep, pairs, noise.keys(len(leaves), _WIDE), leaves)
-        )
+        return jax.tree.unflatten(structure, map(keep, plans, leaves, codes))
 
     def init(params: optax.Params) -> GridState:
-        leafwise.leaf_quantizers(narrow_rules, params)
+        plans, values = landings(params), widen(params)
         noise = NoiseState.start(seed, _WEIGHT_STREAM)
-        wide = store(widen(params), noise)
+        wides, keys = [plan and plan.wide for plan in plans], noise.keys(len(plans), _WIDE)
+        wide = store(
+            values, plans, map_leaves(leafwise.encode_with, wides, jax.tree.leaves(values), keys)
+        )
         inner_state = leafwise.sharded_like(params, inner.init(read_wide(params, wide)))
         return GridState(inner_state, wide, noise.advance())
 
@@ -125,22 +150,29 @@ def _owning_the_step(
         grads: Any, state: Any, params: Any = None, *, as_params: bool = False, **extra: Any
     ) -> tuple[Any, GridState]:
         leafwise.require_params(params, who)
-        start = read_wide(params, state.wide)
-        steps, inner_state = inner.update(widen(grads), state.inner, start, **extra)
-        values = optax.apply_updates(start, steps)
+        plans = landings(params)
 
-        def land(quantizer: Any, key: Any, param: Any, value: Any, step: Any) -> Any:
-            if quantizer is None:
-                return value.astype(param.dtype) if as_params else step
-            target = leafwise.round_for(param, quantizer, value, key)
+        def step(state: GridState) -> tuple[list[Array], GridState]:
+            """Each leaf's narrow value; for one left in float, its new value or its step."""
+            start = read_wide(params, state.wide)
+            steps, inner_state = inner.update(widen(grads), state.inner, start, **extra)
+            values = optax.apply_updates(start, steps)
+            keys = (state.noise.keys(len(plans), purpose) for purpose in (_NARROW, _WIDE))
+            landed = map_leaves(operator.call, plans, jax.tree.leaves(values), *keys)
+            floats = jax.tree.leaves(values if as_params else steps)
+            results = [pair[0] if pair else x for pair, x in zip(landed, floats, strict=True)]
+            wide = store(values, plans, [pair and pair[1] for pair in landed])
+            return results, GridState(inner_state, wide, state.noise.advance())
+
+        def finish(plan: _Landing | None, param: Array, result: Array) -> Array:
+            if as_params:
+                return result.astype(param.dtype)
             # From the actual parameters, so that an earlier miss is not carried on.
-            return target if as_params else widen(target) - widen(param)
+            return result if plan is None else widen(result) - widen(param)
 
-        quantizers = leafwise.leaf_quantizers(narrow_rules, params)
-        keys = state.noise.keys(len(quantizers), _NARROW)
-        updates = map(land, quantizers, keys, *map(jax.tree.leaves, (params, values, steps)))
-        new_state = GridState(inner_state, store(values, state.noise), state.noise.advance())
-        return jax.tree.unflatten(jax.tree.structure(params), updates), new_state
+        results, new_state = fusion.in_place(step, state)
+        leaves, structure = jax.tree.flatten(params)
+        return jax.tree.unflatten(structure, map(finish, plans, leaves, results)), new_state
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -151,6 +183,7 @@ def read_wide(params: Any, wide: Any) -> Any:
         return widen(params)
     leaves, structure = jax.tree.flatten(widen(params))
     stored = leafwise.entries_for(leafwise.unboxed(params), wide)
+    values = map_leaves(operator.call, [None if x is None else decode for x in stored], stored)
     return jax.tree.unflatten(
-        structure, [x if s is None else decode(s) for x, s in zip(leaves, stored, strict=True)]
+        structure, [x if v is None else v for x, v in zip(leaves, values, strict=True)]
     )

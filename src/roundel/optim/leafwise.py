@@ -5,16 +5,18 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
-from roundel.arrays import grid, noise
+from roundel.arrays import fusion, grid, noise
 from roundel.arrays.blocking import Blocking
 from roundel.arrays.qarray import QArray, encode
 from roundel.arrays.quantize import Quantizer, require_plain
-from roundel.arrays.sharding import compiler_sharded, is_spread, sharding_of
-from roundel.formats.base import is_integer
+from roundel.arrays.sharding import compiler_sharded, is_spread, layouts_of, sharding_of
+from roundel.formats.base import Format, is_integer
 from roundel.formats.names import FormatLike
+from roundel.formats.scaled import BFP
 from roundel.rounding import Rounding, stochastic
 from roundel.rules import Rules, RulesLike, as_rules, leaf_names
 
@@ -53,8 +55,8 @@ class NoiseState(NamedTuple):
     def advance(self) -> "NoiseState":
         return self._replace(steps=self.steps + jnp.uint32(1))
 
-    def keys(self, leaves: int, purpose: int = 0) -> list[Array]:
-        """This step's key for each leaf."""
+    def keys(self, leaves: int, purpose: int = 0) -> Array:
+        """This step's keys, one row a leaf."""
         return noise.folds(noise.fold(noise.fold(self.key, self.steps), purpose), leaves)
 
 
@@ -130,16 +132,29 @@ def encode_with(quantizer: Quantizer, x: Array, key: Array) -> QArray:
     return encode(x, quantizer.format, rounding=quantizer.rounding, key=key, axis=quantizer.axis)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def round_for(param: Array, quantizer: Quantizer, value: Array, key: Array) -> Array:
-    """A float32 value on the quantizer's grid, in `param`'s dtype."""
-    format, axis, dtype = quantizer.format, quantizer.axis, jnp.result_type(param)
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def round_for(dtype: Any, quantizer: Quantizer, value: Array, key: Array) -> Array:
+    """A float32 value on the quantizer's grid, in `dtype`."""
+    format, axis = quantizer.format, quantizer.axis
+    layouts = layouts_of(jax.typeof(value))
 
     def rounded(value: Array, key: Array) -> Array:
         on_grid, scales, _ = grid.snap(value, format, quantizer.rounding, key, axis)
         return grid.values_of(on_grid, scales, format, axis, dtype)
 
-    return compiler_sharded(rounded, jax.typeof(param))(value, key)
+    def scheduled(value: Array, key: Array) -> Array:
+        return fusion.together(lambda: rounded(value, key), layouts)
+
+    return compiler_sharded(scheduled, jax.typeof(value))(value, key)
+
+
+def carrier(format: Format, dtype: Any) -> Any:
+    """The dtype in which a TPU's kernel hands on values that are meant for `dtype`.
+
+    That is bfloat16, to halve the traffic, where it holds every value of the format.
+    """
+    halves = isinstance(format, BFP) and format.exact_in_bfloat16 and dtype == jnp.float32
+    return np.dtype(jnp.bfloat16 if halves and fusion.uses_kernels() else dtype)
 
 
 def sharded_like(params: Any, state: Any) -> Any:

@@ -1,7 +1,6 @@
 """Shadow weights as a link in an optax chain, and the weights that a model should compute with."""
 
 import dataclasses
-import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -13,11 +12,11 @@ from flax import nnx, struct
 from jaxtyping import Array
 
 from roundel.arrays.qarray import decode, is_qarray
-from roundel.arrays.quantize import Quantizer
 from roundel.formats.scaled import BFP, Block
-from roundel.optim import leafwise, shadow_check
+from roundel.optim import leafwise, shadow_check, shadow_rounding
 from roundel.optim.grid import GridState
 from roundel.optim.leafwise import STOCHASTIC, FormatOrRules, NoiseState, QuantizerRules, widen
+from roundel.optim.like_leaves import map_leaves
 from roundel.rounding import Rounding
 from roundel.rules import named_leaves
 
@@ -73,13 +72,6 @@ def shadow(
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, ShadowState]:
         leafwise.require_params(params, "A shadow")
 
-        def follow(pair: Any, key: Array, param: Array, offset: Any) -> Any:
-            narrow, wide = pair
-            if narrow is None:
-                return None
-            offset = jnp.zeros_like(param) if offset is None else offset
-            return offset if wide is None else wide(param + offset, key) - param
-
         # A state from another shadow takes this one's formats.
         own = state.formats if state.formats == formats else formats
         offsets = leafwise.entries_for(params, state.offset)
@@ -89,8 +81,20 @@ def shadow(
 
         leaves, structure = jax.tree.flatten(widen(params))
         quantizers = leafwise.shadow_quantizers(formats.narrow, formats.wide, params)
-        keys = state.noise.keys(len(leaves), _WIDE)
-        offset = jax.tree.unflatten(structure, map(follow, quantizers, keys, leaves, offsets))
+        for index, (narrow, _) in enumerate(quantizers):
+            if narrow is None or offsets[index] is None:
+                offsets[index] = narrow and jnp.zeros_like(leaves[index])
+        rounded = [pair if pair[1] else None for pair in quantizers]
+        moved = map_leaves(
+            shadow_rounding.next_offset,
+            rounded,
+            list(zip(leaves, offsets, strict=True)),
+            *_keys(state, len(leaves)),
+        )
+        offset = jax.tree.unflatten(
+            structure,
+            [old if new is None else new for old, new in zip(offsets, moved, strict=True)],
+        )
         return updates, ShadowState(offset, state.noise._replace(steps=steps).advance(), own)
 
     return optax.with_extra_args_support(optax.GradientTransformation(init, update))
@@ -136,11 +140,14 @@ def narrow_params(params: Any, opt_state: optax.OptState) -> Any:
         for state in states:
             shadow_check.note_read(state.formats, state.noise.steps)
             offsets = _offsets_for(leaves, state)
-            quantizers = state.formats.narrow.resolve(list(offsets))
-            keys = state.noise.keys(len(offsets), _NARROW)
-            for name, quantizer, key in zip(offsets, quantizers, keys, strict=True):
-                if quantizer is not None:
-                    leaves[name] = _narrow(quantizer, leaves[name], offsets[name], key)
+            names, wide = list(offsets), state.formats.wide
+            narrows = state.formats.narrow.resolve(names)
+            pairs = [n and (n, w) for n, w in zip(narrows, wide.resolve(names), strict=True)]
+            weights = [(leaves[name], offsets[name]) for name in names]
+            found = map_leaves(
+                shadow_rounding.narrow_value, pairs, weights, *_keys(state, len(names))
+            )
+            leaves |= {name: x for name, x in zip(names, found, strict=True) if x is not None}
         return leaves
 
     return _with_new_leaves(narrowed, params)
@@ -191,9 +198,8 @@ def _offsets_for(leaves: dict[str, Any], state: ShadowState) -> dict[str, Any]:
     return {name: x for name, x in held.items() if x is not None or is_left_out(name)}
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _narrow(quantizer: Quantizer, param: Array, offset: Array, key: Array) -> Array:
-    return quantizer(widen(param) + offset, key).astype(param.dtype)
+def _keys(state: ShadowState, leaves: int) -> list[Array]:
+    return [state.noise.keys(leaves, purpose) for purpose in (_NARROW, _WIDE)]
 
 
 def _shadows(opt_state: optax.OptState) -> list[ShadowState | GridState]:

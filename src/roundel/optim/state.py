@@ -1,5 +1,6 @@
 """Any optimizer's state, stored between steps as codes."""
 
+import operator
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,13 +8,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jaxtyping import Array
 
+from roundel.arrays import fusion
 from roundel.arrays.qarray import QArray
 from roundel.formats.scaled import Int
 from roundel.optim import leafwise
 from roundel.optim.gradients import check_optimizer
 from roundel.optim.hyperparams import find_nodes, map_nodes
 from roundel.optim.leafwise import STOCHASTIC, FormatOrRules, NoiseState, QuantizerRules
+from roundel.optim.like_leaves import map_leaves
 from roundel.optim.precision import in_float32
 from roundel.optim.shadow import ShadowState
 from roundel.optim.state_codes import Buffer, decode_buffer, encode_buffer
@@ -78,10 +82,11 @@ def quantize_state(
             roles = _find_roles(inner, params, state, named)
         chosen = _heeding_rules(rules, leaf_names(named_buffers), [roles[i] for i in places])
 
-        keys = noise.keys(len(places))
-        for i, quantizer, role, key in zip(places, quantizers, chosen, keys, strict=True):
-            if quantizer is not None:
-                leaves[i] = encode_buffer(quantizer, role, leaves[i], key)
+        plans = [q and (q, role) for q, role in zip(quantizers, chosen, strict=True)]
+        values, keys = [leaves[i] for i in places], noise.keys(len(places))
+        stored = map_leaves(lambda plan, x, key: encode_buffer(*plan, x, key), plans, values, keys)
+        for i, buffer in zip(places, stored, strict=True):
+            leaves[i] = leaves[i] if buffer is None else buffer
         return QuantizedState(jax.tree.unflatten(structure, leaves), noise.advance())
 
     def init(params: optax.Params) -> QuantizedState:
@@ -107,10 +112,14 @@ def quantize_state(
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         _refuse_dual_averaging(state.inner)
         grads, params = leafwise.unboxed((updates, params))
-        steps, inner_state = inner.update(grads, _load(state), params, **extra)
-        updates = jax.tree.unflatten(jax.tree.structure(updates), jax.tree.leaves(steps))
         like = grads if params is None else params
-        return updates, store(inner_state, state.inner, like, state.noise)
+
+        def step(state: QuantizedState) -> tuple[list[Array], QuantizedState]:
+            steps, inner_state = inner.update(grads, _load(state), params, **extra)
+            return jax.tree.leaves(steps), store(inner_state, state.inner, like, state.noise)
+
+        steps, new_state = fusion.in_place(step, state)
+        return jax.tree.unflatten(jax.tree.structure(updates), steps), new_state
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -121,11 +130,11 @@ def dequantize_state(state: optax.OptState) -> Any:
 
 
 def _load(state: QuantizedState) -> Any:
-    def values(node: Any) -> Any:
-        return node if isinstance(node, QuantizedState) else decode_buffer(node)
-
-    kinds = Buffer | QuantizedState
-    return _shift_mean_squares(map_nodes(values, state.inner, kinds), 1)
+    nodes, structure = jax.tree.flatten(state.inner, _is_stored)
+    decoders = [decode_buffer if isinstance(node, Buffer) else None for node in nodes]
+    found = map_leaves(operator.call, decoders, nodes)
+    values = [node if x is None else x for node, x in zip(nodes, found, strict=True)]
+    return _shift_mean_squares(jax.tree.unflatten(structure, values), 1)
 
 
 def _is_stored(node: Any) -> bool:

@@ -111,3 +111,8 @@ def _of_axis(keys: Array, axis: int) -> Array:
         # Whole registers first. Left alone, the compiler fills each lane with a load of its own.
         keys = lax.optimization_barrier(keys.reshape(*keys.shape[:axis], -1, lanes).max(axis))
     return keys.max(axis)
+
+
+def row(table: Array, number: int) -> Array:
+    """`table[number]`, by a kernel that is the same for every number."""
+    return lax.dynamic_index_in_dim(table, unseen(number), keepdims=False)

@@ -1,0 +1,63 @@
+"""One function over many leaves, traced and compiled once for those that are alike."""
+
+import collections
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from roundel.arrays.backends import cpu
+
+_LEAST_IN_A_LOOP = 3
+
+
+def map_leaves(
+    function: Callable[..., Any],
+    settings: Sequence[Hashable | None],
+    leaves: Sequence[Any],
+    *tables: Array,
+) -> list[Any]:
+    """`function(setting, leaf, *rows)` for each leaf, or None where the setting is None.
+
+    A leaf is any pytree, and each table, such as one of keys, has a row for each leaf.
+
+    A CPU's compiler spends about as long on each copy of a function as on the first. So there,
+    small leaves that are alike are stacked, and go through one loop.
+    """
+    groups = collections.defaultdict(list)
+    for index, (setting, leaf) in enumerate(zip(settings, leaves, strict=True)):
+        if setting is not None:
+            arrays, structure = jax.tree.flatten(leaf)
+            groups[setting, structure, *map(jax.typeof, arrays)].append(index)
+    results: list[Any] = [None] * len(leaves)
+    for (setting, *_), indices in groups.items():
+        one, members = functools.partial(function, setting), [leaves[i] for i in indices]
+        if _suits_a_loop(members):
+            stacked = jax.tree.map(lambda *xs: jnp.stack(xs), *members)
+            rows = [table[np.array(indices)] for table in tables]
+            stacked = jax.lax.map(lambda arguments, one=one: one(*arguments), (stacked, *rows))
+            found = _unstacked(stacked, len(members))
+        else:
+            found = [one(leaves[i], *(cpu.row(table, i) for table in tables)) for i in indices]
+        for index, result in zip(indices, found, strict=True):
+            results[index] = result
+    return results
+
+
+def _suits_a_loop(members: Sequence[Any]) -> bool:
+    """Stacking copies its arrays, which only small ones can afford."""
+
+    def suits(x: Array) -> bool:
+        alone = jax.typeof(x).sharding.mesh.size <= 1
+        return isinstance(x, jax.core.Tracer) and alone and x.size < cpu.WORTH_A_KERNEL
+
+    enough = len(members) >= _LEAST_IN_A_LOOP
+    return enough and cpu.is_chosen() and all(map(suits, jax.tree.leaves(members[0])))
+
+
+def _unstacked(stacked: Any, count: int) -> list[Any]:
+    return [jax.tree.map(lambda x, n=n: cpu.row(x, n), stacked) for n in range(count)]

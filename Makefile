@@ -12,7 +12,7 @@ UV_INSTALL = $(UV) pip install -q --python $(@D) $(addprefix --find-links=,$(PIP
 INSTALL = $(if $(UV),$(UV_INSTALL),$(@D)/bin/pip install -q --no-compile)
 PYTEST = pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo dev test test-newest lint api bench
+.PHONY: demo dev test test-newest lint api bench bench-compilers check-compilers
 
 demo: $(VENV)/.has-roundel
 	$(VENV)/bin/roundel train $(ARGS)
@@ -44,6 +44,16 @@ bench: $(PEERS)/.has-peers
 	$(QUIET_MALLOC) $(PEERS)/bin/python -m benchmarks.speed --out build/speed.json
 	$(PEERS)/bin/python -m benchmarks.speed --out build/speed-default.json --only quantizers --only steps
 	$(PEERS)/bin/python -m benchmarks.speed_page build/speed.json build/speed-default.json
+
+# A missed target fails the check below, but belongs in the table.
+bench-compilers: dev
+	mkdir -p build && rm -f build/tpu.json build/cuda.json
+	-benchmarks/deviceless tpu $(VENV)/bin/python -m benchmarks.compilers --out build/tpu.json
+	-benchmarks/deviceless cuda $(VENV)/bin/python -m benchmarks.compilers --out build/cuda.json
+	$(VENV)/bin/python -m benchmarks.compilers_page build/tpu.json build/cuda.json
+
+check-compilers: dev
+	benchmarks/deviceless tpu $(VENV)/bin/python -m benchmarks.compilers --quick
 
 $(VENV)/pyvenv.cfg $(PEERS)/pyvenv.cfg:
 	$(PYTHON) -m venv $(@D)

@@ -1,7 +1,6 @@
 """The operations on blocks that a format's arithmetic is written in, under the chosen schedule.
 
-Plain XLA, which a GPU gets, is `Blocking`'s own methods. The TPU's modules are imported only where
-they are used, since Pallas is slow to load.
+The TPU's modules are imported only where they are used, since Pallas is slow to load.
 """
 
 from collections.abc import Callable
@@ -10,7 +9,7 @@ from typing import Any, TypeVar
 import jax
 from jaxtyping import Array
 
-from roundel.arrays.backends import choice, cpu
+from roundel.arrays.backends import choice, cpu, plain
 from roundel.arrays.backends.cpu import computed_once as computed_once
 from roundel.arrays.backends.cpu import suits_cpu_loops as suits_cpu_loops
 from roundel.arrays.blocking import Blocking
@@ -26,6 +25,8 @@ def block_max(keys: Array, blocking: Blocking) -> Array:
         from roundel.arrays.backends.tpu import marks, running
 
         return running.marked(marks.BlockMax.of(blocking), keys)
+    if not cpu.is_chosen():
+        return plain.block_max(keys, blocking)
     return cpu.block_max(keys, blocking) if suits_cpu_loops(keys) else blocking.max(keys)
 
 

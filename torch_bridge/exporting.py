@@ -1,19 +1,17 @@
 """A torch module as a graph of operators that all have a JAX rule."""
 
 import operator
+import traceback
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 import torch
 from torch.export import ExportedProgram
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from torch_bridge.operators.table import Rule, find_rule
-from torch_bridge.recording import run_recorded
-from torch_bridge.tensors import map_leaves
 
 aten = torch.ops.aten
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -23,66 +21,17 @@ _DATA_DEPENDENT = (
 )
 
 
-class Flattened(torch.nn.Module):
-    """A module that takes the tensors of a call, and gives its outputs and its layers' in lists.
-
-    Attributes:
-      seen: returns what else the last run gave: the output's `structure`, its leaves that are not
-        tensors (`constants`, with None for a tensor), and the names of the `layers`.
-    """
-
-    def __init__(self, module: torch.nn.Module, call: Any) -> None:
-        super().__init__()
-        self.module = module
-        # Export undoes what `forward` assigns to attributes, but cannot see into a closure.
-        seen: dict[str, Any] = {}
-        self.seen, self.call = lambda: seen, lambda: call
-
-    def forward(self, *tensors: torch.Tensor) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        examples = filter(torch.is_tensor, jax.tree.leaves(self.call()))
-        # Copies, since the module may write to its arguments.
-        given = {id(example): x.clone() for example, x in zip(examples, tensors, strict=True)}
-        args, kwargs = map_leaves(lambda x: given.get(id(x), x), self.call())
-        output, layers = run_recorded(self.module, lambda: self.module(*args, **kwargs))
-        leaves, structure = jax.tree.flatten(output)
-        constants = [None if torch.is_tensor(x) else x for x in leaves]
-        self.seen().update(structure=structure, constants=constants, layers=list(layers))
-        outputs = list(filter(torch.is_tensor, leaves))
-        if names := _custom_backward_passes(outputs):
-            warnings.warn(
-                f"Export leaves out the backward pass of {', '.join(names)}, so JAX differentiates "
-                "the forward code. If that is not the same, use torch.library.custom_op, and give "
-                "it a jax.custom_vjp in operators=.",
-                stacklevel=1,
-            )
-        return outputs, list(layers.values())
-
-
-def _custom_backward_passes(outputs: Sequence[torch.Tensor]) -> list[str]:
-    """The name of each `torch.autograd.Function` that the outputs come through."""
-    reached: set[Any] = set()
-    pending: list[Any] = [y.grad_fn for y in outputs]
-    while pending:
-        if (step := pending.pop()) is not None and step not in reached:
-            reached.add(step)
-            pending += [earlier for earlier, _ in step.next_functions]
-    kinds = {step._forward_cls for step in reached if hasattr(step, "_forward_cls")}
-    # A custom operator's rule brings its own gradient.
-    return sorted(kind.__name__ for kind in kinds if not kind.__name__.startswith("Generated"))
-
-
 def export(
-    module: Flattened, tensors: Sequence[torch.Tensor], rules: Mapping[str, Rule]
+    module: torch.nn.Module, tensors: Sequence[torch.Tensor], rules: Mapping[str, Rule]
 ) -> ExportedProgram:
     """Export `module`, and have torch rewrite each operator without a rule in simpler ones."""
     with warnings.catch_warnings(), torch.inference_mode(False), torch.enable_grad():
-        # Torch warns about its own code: recurrent layers' weight lists, and a deprecated class.
-        warnings.filterwarnings("ignore", message=".*_flat_weights.*")
+        # Torch warns about a deprecated class in its own code.
         warnings.filterwarnings("ignore", message=".*LeafSpec.*")
         try:
             program = torch.export.export(module, tuple(tensors), strict=False)
         except GuardOnDataDependentSymNode as error:
-            raise ValueError(f"A branch of the module {_DATA_DEPENDENT}") from error
+            raise ValueError(_explain_branch(module, error)) from error
         if any(_lacks_rule(node, rules) for node in program.graph.nodes):
             _detach_no_grad_regions(program)
             program = program.run_decompositions(_decompositions(rules))
@@ -104,6 +53,26 @@ def layer_of(node: Node) -> str:
     """The dotted name of the innermost submodule that ran `node`."""
     paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
     return paths[-1].partition(".")[2] if paths else ""
+
+
+def _explain_branch(root: torch.nn.Module, error: Exception) -> str:
+    """Names the innermost layer that was running when export needed a tensor's value."""
+    paths = {id(layer): path.partition(".")[2] for path, layer in root.named_modules()}
+    running = [
+        (layer, frame.f_code.co_filename, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if id(layer := frame.f_locals.get("self")) in paths
+    ]
+    if not running:
+        return f"A branch of the module {_DATA_DEPENDENT}"
+    layer, file, line = running[-1]
+    where = f"{paths[id(layer)] or 'the module itself'} ({type(layer).__name__})"
+    if isinstance(layer, torch.nn.modules.batchnorm._BatchNorm) and layer.momentum is None:
+        return (
+            f"With momentum=None, {where} reads its count of batches as a Python number, which a "
+            "traced function cannot follow. Give it a momentum, or call module.eval()."
+        )
+    return f"A branch or a number in {where}, at {file}:{line}, {_DATA_DEPENDENT}"
 
 
 def _lacks_rule(node: Node, rules: Mapping[str, Rule]) -> bool:
@@ -139,17 +108,19 @@ def _decompositions(rules: Mapping[str, Rule]) -> dict[Any, Any]:
 
 def _detach_no_grad_regions(program: ExportedProgram) -> None:
     """Decomposing inlines `torch.no_grad()` regions, and would let gradients through them."""
-    graph = program.graph
-    for region in graph.find_nodes(
-        op="call_function", target=torch.ops.higher_order.wrap_with_set_grad_enabled
-    ):
-        grad_enabled, body = region.args[:2]
-        if grad_enabled:
-            continue
-        inner = operator.attrgetter(body.target)(program.graph_module)
-        output = inner.graph.output_node()
-        with inner.graph.inserting_before(output):
-            for result in output.all_input_nodes:
-                detached = inner.graph.call_function(aten.detach.default, (result,))
-                output.replace_input_with(result, detached)
-        inner.recompile()
+    switch = torch.ops.higher_order.wrap_with_set_grad_enabled
+    # A region may lie in another, or in one of autocast's.
+    for outer in program.graph_module.modules():
+        for region in outer.graph.find_nodes(op="call_function", target=switch):
+            grad_enabled, body = region.args[:2]
+            if not grad_enabled:
+                _detach_results(operator.attrgetter(body.target)(outer))
+
+
+def _detach_results(body: GraphModule) -> None:
+    output = body.graph.output_node()
+    with body.graph.inserting_before(output):
+        for result in output.all_input_nodes:
+            detached = body.graph.call_function(aten.detach.default, (result,))
+            output.replace_input_with(result, detached)
+    body.recompile()

@@ -11,6 +11,7 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from torch_bridge.exporting import last_users, layer_of
+from torch_bridge.integers import held_arguments
 from torch_bridge.operators.table import Rule, describe, find_rule
 
 # Where and how a tensor is stored is JAX's business.
@@ -54,11 +55,13 @@ def _call(
 ) -> Any:
     rule = find_rule(node.target, rules)
     assert rule is not None  # Export has checked.
-    args, options = map_arg((node.args, node.kwargs), values.__getitem__)
+    args, options = map_arg(held_arguments(node), values.__getitem__)
     kwargs: dict[str, Any] = {k: v for k, v in options.items() if k not in _STORAGE_OPTIONS}
     recorded, wanted = _recorded(node), _keyword_only(rule)
     if "result" in wanted:
         kwargs["result"] = recorded
+    if "traced" in wanted:
+        kwargs["traced"] = node.all_input_nodes[0].meta["val"]
     if "key" in wanted:
         kwargs["key"] = None if key is None else jax.random.fold_in(key, index)
     return _as_recorded(rule(*args, **kwargs), recorded)

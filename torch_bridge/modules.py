@@ -1,5 +1,8 @@
 """Torch modules as pure JAX functions."""
 
+import copy
+import functools
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,14 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-from torch.export.graph_signature import InputKind, OutputKind
+from jax.custom_derivatives import SymbolicZero
 
-from roundel.rules import path_name
-from torch_bridge.exporting import Flattened, export
+from torch_bridge.faults import Fault, find_faults
 from torch_bridge.interpreter import evaluate
 from torch_bridge.mismatches import raise_mismatches
 from torch_bridge.operators import RULES
 from torch_bridge.operators.table import Rule, describe, rule_name
+from torch_bridge.program import named_arguments, tensor_arguments, trace
 from torch_bridge.tensors import is_array, map_leaves, on_host, to_jax, to_torch
 
 Arrays = Mapping[str, Any]
@@ -27,6 +30,7 @@ def module_to_jax(
     *,
     operators: Mapping[Any, Rule] | None = None,
     device: jax.Device | None = None,
+    check: bool | None = None,
 ) -> tuple["JaxFunction", dict[str, jax.Array]]:
     """Turn a module into `(apply, params)`, where `apply(params, *args, **kwargs)` is pure JAX.
 
@@ -35,7 +39,10 @@ def module_to_jax(
       example_args: a call's positional arguments. They fix shapes, dtypes and non-tensor values.
       example_kwargs: the same, for keyword arguments.
       operators: more rules, or other ones: a function of JAX arrays for each torch operator.
-      device: where `params` go. By default, where the module's are.
+      device: where `params` go. By default, where `to_jax` puts them.
+      check: whether to run the exported graph against the module, in torch, over two calls. A wrong
+        output is an error. Wrong gradients or state give a warning, and an error when they are
+        asked for. By default the check is made if the call's tensors fit in 4 GiB.
 
     Returns:
       `apply`, and a flat dict with the names and layouts of `module.named_parameters()`.
@@ -44,6 +51,23 @@ def module_to_jax(
     >>> params["weight"].shape, jax.jit(apply)(params, jnp.ones((5, 3))).shape
     ((2, 3), (5, 2))
     """
+    apply, params = convert(module, example_args, example_kwargs, operators, device, check)
+    if fault := apply._fault("output"):
+        raise ValueError(fault.message)
+    if apply._faults:
+        warnings.warn("\n".join(fault.message for fault in apply._faults), stacklevel=2)
+    return apply, params
+
+
+def convert(
+    module: torch.nn.Module,
+    args: Sequence[Any] | torch.Tensor,
+    kwargs: Mapping[str, Any] | None,
+    operators: Mapping[Any, Rule] | None = None,
+    device: jax.Device | None = None,
+    check: bool | None = None,
+) -> tuple["JaxFunction", dict[str, jax.Array]]:
+    """`module_to_jax`, which leaves it to the caller to report what the check found."""
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"Expected a torch.nn.Module, not {type(module).__name__}.")
     if any(
@@ -53,8 +77,8 @@ def module_to_jax(
     rules = RULES | {rule_name(op): rule for op, rule in (operators or {}).items()}
     params = to_jax(dict(module.named_parameters()), device)
     home = next((p.device for p in module.parameters()), None)
-    example = to_torch((as_arguments(example_args), dict(example_kwargs or {})), home)
-    return JaxFunction(module, example, rules), params
+    example = to_torch((as_arguments(args), dict(kwargs or {})), home)
+    return JaxFunction(module, example, rules, check), params
 
 
 class JaxFunction:
@@ -64,16 +88,20 @@ class JaxFunction:
       buffers: the module's buffers when it was converted, by name.
     """
 
-    def __init__(self, module: torch.nn.Module, example: Any, rules: Mapping[str, Rule]) -> None:
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        example: Any,
+        rules: Mapping[str, Rule],
+        check: bool | None = False,
+    ) -> None:
         self.__name__ = type(module).__name__
         # Copies, so that a tensor given twice is not taken for one argument.
         example = map_leaves(_fresh, example)
-        flattened = Flattened(module, example)
-        arguments = named_arguments(*example)
-        tensors = {name: x for name, x in arguments.items() if isinstance(x, torch.Tensor)}
-        program = export(flattened, list(tensors.values()), rules)
-        self._rules, self._seen, self._graph = rules, flattened.seen(), program.graph
-        self._fixed = {name: x for name, x in arguments.items() if name not in tensors}
+        self._program, constants = trace(module, example, rules)
+        self._rules, self._constants = rules, on_host(constants)
+        tensors = tensor_arguments(example)
+        self._fixed = {k: x for k, x in named_arguments(*example).items() if k not in tensors}
         parameters, buffers = dict(module.named_parameters()), dict(module.named_buffers())
         self.buffers = on_host(buffers)
         self._expected = {
@@ -81,40 +109,13 @@ class JaxFunction:
             "buffers": jax.tree.map(describe, buffers),
             "arguments": jax.tree.map(describe, tensors),
         }
-        # A tied tensor has several paths, and goes by the first.
-        first = {id(x): name for name, x in (parameters | buffers).items()}
-        name_of = {
-            path: first[id(x)]
-            for named in (flattened.named_parameters, flattened.named_buffers)
-            for path, x in named(remove_duplicate=False)
-        }
-        self._constants: dict[str, np.ndarray] = {}
-        self._sources: list[str] = []
-        argument_names = iter(tensors)
-        for spec in program.graph_signature.input_specs:
-            if spec.kind == InputKind.USER_INPUT:
-                self._sources.append(next(argument_names))
-            elif spec.target in name_of:
-                self._sources.append(name_of[spec.target])
-            else:
-                self._sources.append(f"constant {spec.target}")
-                self._constants[self._sources[-1]] = on_host(program.constants[str(spec.target)])
-        results: Any = program.graph.output_node().args[0]
-        specs = list(zip(program.graph_signature.output_specs, results, strict=True))
-        returned = [node for spec, node in specs if spec.kind == OutputKind.USER_OUTPUT]
-        count = len(returned) - len(self._seen["layers"])
-        self._outputs, self._layers = returned[:count], returned[count:]
-        self._updates = {
-            name_of[str(spec.target)]: node
-            for spec, node in specs
-            if spec.kind == OutputKind.BUFFER_MUTATION
-        }
+        self._faults = find_faults(module, example, self._program, constants, rules, check)
 
     def __call__(
         self, params: Arrays, /, *args: Any, dropout_key: jax.Array | None = None, **kwargs: Any
     ) -> Any:
         """The module's output. A module with active dropout needs `dropout_key`."""
-        return self._run([], params, self.buffers, args, kwargs, dropout_key)[0]
+        return self._run({}, params, self.buffers, args, kwargs, dropout_key)[0]
 
     def with_buffers(
         self,
@@ -126,31 +127,46 @@ class JaxFunction:
         **kwargs: Any,
     ) -> tuple[Any, dict[str, Any]]:
         """The output with the given buffers, and the buffers as the call leaves them."""
-        nodes = list(self._updates.values())
-        output, updated = self._run(nodes, params, buffers, args, kwargs, dropout_key)
-        return output, {**buffers, **dict(zip(self._updates, updated, strict=True))}
+        if fault := self._fault("state"):
+            raise ValueError(fault.message)
+        updates = self._program.updates
+        output, updated = self._run(updates, params, buffers, args, kwargs, dropout_key)
+        return output, {**buffers, **updated}
 
     def with_layers(
         self, params: Arrays, /, *args: Any, dropout_key: jax.Array | None = None, **kwargs: Any
     ) -> tuple[Any, dict[str, jax.Array]]:
         """The output, and the first array that each submodule returns, by the submodule's name."""
-        output, layers = self._run(self._layers, params, self.buffers, args, kwargs, dropout_key)
-        return output, dict(zip(self._seen["layers"], layers, strict=True))
+        return self._run(self._program.layers, params, self.buffers, args, kwargs, dropout_key)
+
+    def _fault(self, stage: str) -> Fault | None:
+        return next((fault for fault in self._faults if fault.stage == stage), None)
 
     def _run(
-        self, extra: list[Any], params: Arrays, buffers: Arrays, args: Any, kwargs: Any, key: Any
-    ) -> tuple[Any, list[Any]]:
+        self,
+        extra: Mapping[str, torch.fx.Node],
+        params: Arrays,
+        buffers: Arrays,
+        args: Any,
+        kwargs: Any,
+        key: jax.Array | None,
+    ) -> tuple[Any, dict[str, Any]]:
+        program = self._program
         values = {
             **self._checked("parameters", params),
             **self._checked("buffers", buffers),
             **self._checked("arguments", self._without_fixed(named_arguments(args, kwargs))),
             **self._constants,
         }
-        inputs = [values[source] for source in self._sources]
-        results = evaluate(self._graph, inputs, self._outputs + extra, self._rules, key)
+        inputs = [values[source] for source in program.sources]
+        nodes = [*program.outputs, *extra.values()]
+        results = evaluate(program.graph, inputs, nodes, self._rules, key)
+        if fault := self._fault("gradient"):
+            suspects = [jnp.asarray(values[name]) for name in fault.names]
+            results = [_guarded(fault.message, y, suspects) for y in results]
         rest = iter(results)
-        leaves = [next(rest) if x is None else x for x in self._seen["constants"]]
-        return self._seen["structure"].unflatten(leaves), list(rest)
+        leaves = [next(rest) if x is None else x for x in program.other_leaves]
+        return program.structure.unflatten(leaves), dict(zip(extra, rest, strict=True))
 
     def _without_fixed(self, arguments: dict[str, Any]) -> dict[str, Any]:
         for name, fixed in self._fixed.items():
@@ -188,20 +204,34 @@ class JaxFunction:
         return given
 
 
+def unguarded(function: JaxFunction) -> tuple[JaxFunction, list[Fault]]:
+    """A function that refuses nothing, so that its errors can be measured, and its known faults."""
+    willing = copy.copy(function)
+    willing._faults = []
+    return willing, function._faults
+
+
 def as_arguments(args: Any) -> tuple[Any, ...]:
     """A tuple of positional arguments, from a sequence of them or from the only one."""
     return tuple(args) if isinstance(args, tuple | list) else (args,)
 
 
-def named_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """The leaves of a call, under names such as `argument 0` and `argument mask`."""
-    leaves = jax.tree.leaves_with_path((args, kwargs))
-    return {f"argument {path_name(path[1:])}": leaf for path, leaf in leaves}
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _guarded(message: str, result: jax.Array, suspects: list[jax.Array]) -> jax.Array:
+    """`result`, which raises `message` if it is differentiated with respect to a suspect."""
+    return result
+
+
+@functools.partial(_guarded.defjvp, symbolic_zeros=True)
+def _guarded_tangent(message: str, primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
+    if not all(isinstance(tangent, SymbolicZero) for tangent in tangents[1]):
+        raise ValueError(message)
+    return primals[0], tangents[0]
 
 
 @torch.inference_mode(False)
 def _fresh(x: Any) -> Any:
     if not torch.is_tensor(x):
         return x
-    copy = x.detach().clone(memory_format=torch.contiguous_format)
-    return copy.requires_grad_(copy.is_floating_point())
+    fresh = x.detach().clone(memory_format=torch.contiguous_format)
+    return fresh.requires_grad_(fresh.is_floating_point())

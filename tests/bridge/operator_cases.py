@@ -106,6 +106,23 @@ SHAPES = {
         M,
         lambda x: [torch.bucketize(corners(x), IDS[0].sort()[0], right=r) for r in (False, True)],
     ),
+    "searchsorted": (
+        M,
+        lambda x: (
+            torch.searchsorted(x.sort()[0], x * 2, side="right"),
+            torch.searchsorted(corners(x)[0], 1, sorter=corners(x)[0].argsort()),
+        ),
+    ),
+    "bags": (
+        M,
+        lambda x: [
+            F.embedding_bag(IDS.flatten(), x, torch.tensor([0, 3, 3]), mode=mode, padding_idx=0)
+            for mode in ("mean", "max")
+        ],
+    ),
+    "weighted_bags": (M, lambda x: F.embedding_bag(IDS, x, mode="sum", per_sample_weights=x[1:])),
+    "strided": (M, lambda x: (x.as_strided((3, 2), (2, 3), 1), x.T[1:].as_strided((2,), (4,)))),
+    "bits": (M, lambda x: (x.view(torch.int32) >> 23, x.view(torch.uint8), IDS.int() << IDS)),
     "one_hot": (M, lambda x: F.one_hot(IDS, 4) * x[0]),
     "in_place": (M, written_in_place),
     "no_grad": (M, without_gradient),
@@ -129,6 +146,20 @@ REDUCTIONS = {
     "binary_loss": (M, lambda x: F.binary_cross_entropy_with_logits(x, x.detach().sigmoid())),
     "distances": (M, lambda x: (torch.cdist(x, x[1:] * 2), torch.cdist(x, x, 1))),
     "fourier": (M, lambda x: torch.fft.irfft(torch.fft.rfft(x, 6, norm="ortho")[:, :3])),
+    "fourier_2d": (
+        ROW,
+        lambda x: (
+            torch.fft.irfft2(torch.fft.rfft2(x, norm="forward") * x[..., :4], (4, 7)),
+            torch.fft.ifftn(torch.fft.fft2(x, (3, 5))).imag,
+        ),
+    ),
+    "medians": (M, lambda x: (x.median(1), corners(x).median(), x.nanmedian(0), x.kthvalue(2))),
+    "records": (M, lambda x: (corners(x).cummax(1), corners(x).cummin(0), x.logcumsumexp(1))),
+    "native_layer_norm": (M, lambda x: torch.native_layer_norm(x, [4], x[0], x[1], 0.1)),
+    "native_group_norm": (
+        ROW,
+        lambda x: torch.native_group_norm(x, x[0, 0, :4], None, 2, 4, 7, 2, 0.1)[0],
+    ),
     "cosine": (M, lambda x: F.cosine_similarity(x, x * x)),
     "layer_norm": (IMAGE, nn.LayerNorm((5, 7), eps=0.1)),
     "rms_norm": (ROW, nn.RMSNorm(7)),
@@ -198,6 +229,7 @@ RESAMPLING = {
     },
     "nearest": (IMAGE, resized("nearest", size=(13, 3))),
     "nearest_by_factor": (ROW, resized("nearest", scale_factor=1.7)),
+    "nearest_just_larger": (IMAGE, resized("nearest", scale_factor=(1.1, 2.1))),
     "nearest_exact": (VOLUME, resized("nearest-exact", size=(3, 7, 4))),
     "linear": (ROW, resized("linear", scale_factor=1.5)),
     "bilinear": (IMAGE, resized("bilinear", size=(8, 3))),

@@ -1,8 +1,11 @@
 """JAX rules for torch's operators. Torch rewrites most other operators in terms of these."""
 
 from torch_bridge.operators import (
+    casts,
+    fourier,
     indexing,
     layers,
+    ordering,
     pointwise,
     pooling,
     products,
@@ -15,8 +18,11 @@ from torch_bridge.operators import (
 RULES = {
     name: rule
     for family in (
+        casts,
+        fourier,
         indexing,
         layers,
+        ordering,
         pointwise,
         pooling,
         products,

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from torch_bridge.operators.table import Table
+from torch_bridge.operators.casts import cast
+from torch_bridge.operators.table import Result, Table, lowest, on_scalars, widen
 
 table = Table()
 
@@ -67,6 +68,7 @@ def _put(x: Array, indices: Sequence[Any], values: Array, accumulate: bool = Fal
 
 
 @table.rule("index_select")
+@on_scalars
 def _index_select(x: Array, dim: int, index: Array) -> Array:
     return jnp.take(x, index.reshape(-1), dim)
 
@@ -77,14 +79,48 @@ def _embedding(
 ) -> Array:
     rows = jnp.take(weight, ids, 0)
     fixed = lax.stop_gradient(rows)
-    if by_frequency:
+    if by_frequency and jnp.issubdtype(rows.dtype, jnp.inexact):
         counts = jnp.bincount(ids.reshape(-1), length=len(weight))
-        rows = fixed + (rows - fixed) / counts[ids][..., None]
+        # Zero in value, with a share of the gradient. An infinity would make it NaN.
+        change = jnp.where(jnp.isfinite(fixed), widen(rows) - widen(fixed), 0)
+        rows = fixed + change / counts[ids][..., None]
     return rows if padding < 0 else jnp.where((ids == padding)[..., None], fixed, rows)
+
+
+@table.rule("embedding_bag", "_embedding_bag", "_embedding_bag_forward_only")
+def _embedding_bag(
+    weight: Array,
+    ids: Array,
+    offsets: Array,
+    by_frequency: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    factors: Array | None = None,
+    has_last_offset: bool = False,
+    padding: int | None = None,
+    *,
+    result: Sequence[Result],
+) -> list[Any]:
+    """The sum, mean or maximum of each bag's rows. Only torch's backward needs the rest."""
+    if by_frequency:
+        raise ValueError("embedding_bag has no rule for scale_grad_by_freq=True. Turn it off.")
+    count = result[0].shape[0]
+    bag = jnp.searchsorted(offsets, jnp.arange(len(ids)), "right") - 1
+    if padding is not None and padding >= 0:
+        bag = jnp.where(ids == padding, count, bag)  # A bag beyond the last is dropped.
+    rows = widen(jnp.take(weight, ids, 0))
+    rows = rows if factors is None else rows * factors[:, None]
+    sizes = jax.ops.segment_sum(jnp.ones_like(bag), bag, count)[:, None]
+    if mode == 2:
+        bags = jnp.where(sizes > 0, jax.ops.segment_max(rows, bag, count), 0)
+    else:
+        bags = jax.ops.segment_sum(rows, bag, count) / (jnp.maximum(sizes, 1) if mode == 1 else 1)
+    return [bags, None, None, None]
 
 
 def _coordinates(index: Array, dim: int) -> tuple[Array, ...]:
     """Each element's own place, but `index` along `dim`. Its other axes may be short."""
+    index = jnp.atleast_1d(index)
     places = list(jnp.indices(index.shape, sparse=True))
     places[dim] = index
     return tuple(places)
@@ -92,14 +128,17 @@ def _coordinates(index: Array, dim: int) -> tuple[Array, ...]:
 
 @table.rule("gather")
 def _gather(x: Array, dim: int, index: Array, sparse_grad: bool = False) -> Array:
-    return x.at[_coordinates(index, dim)].get(mode="fill")
+    return jnp.atleast_1d(x).at[_coordinates(index, dim)].get(mode="fill").reshape(index.shape)
 
 
 @table.rule("scatter")
+@on_scalars
 def _scatter(x: Array, dim: int, index: Array, source: Any, reduce: str = "set") -> Array:
-    source = jnp.asarray(source, x.dtype)
+    source = cast(source, x.dtype)
     if source.ndim:
         source = source[tuple(map(slice, index.shape))]
+    if x.dtype == bool:
+        reduce = {"add": "max", "multiply": "min"}.get(reduce, reduce)
     return getattr(x.at[_coordinates(index, dim)], reduce)(source)
 
 
@@ -114,26 +153,24 @@ def _scatter_reduce(
 ) -> Array:
     method = {"sum": "add", "mean": "add", "prod": "multiply", "amax": "max", "amin": "min"}[reduce]
     if not include_self:
-        ends: Any = (jnp.finfo if jnp.issubdtype(x.dtype, jnp.floating) else jnp.iinfo)(x.dtype)
-        neutral = {"add": 0, "multiply": 1, "max": ends.min, "min": ends.max}[method]
+        low = lowest(x.dtype)
+        high = -low if jnp.issubdtype(x.dtype, jnp.inexact) else ~low
+        neutral = {"add": 0, "multiply": 1, "max": low, "min": high}[method]
         x = _scatter(x, dim, index, neutral)
     total = _scatter(x, dim, index, source, method)
     if reduce != "mean":
         return total
     count = jnp.maximum(_scatter(jnp.full_like(x, include_self), dim, index, 1, "add"), 1)
-    return total / count if jnp.issubdtype(x.dtype, jnp.floating) else total // count
+    return total / count if jnp.issubdtype(x.dtype, jnp.inexact) else total // count
 
 
 @table.rule("masked_scatter")
 def _masked_scatter(x: Array, mask: Array, source: Array) -> Array:
     mask = jnp.broadcast_to(mask, jnp.broadcast_shapes(x.shape, mask.shape))
+    if source.size == 0:
+        return jnp.broadcast_to(x, mask.shape)
     turn = jnp.cumsum(mask.reshape(-1)).reshape(mask.shape) - 1
     return jnp.where(mask, jnp.take(source.reshape(-1), turn), x)
-
-
-@table.rule("bucketize")
-def _bucketize(x: Array, edges: Array, out_int32: bool = False, right: bool = False) -> Array:
-    return jnp.searchsorted(edges, x, "right" if right else "left")
 
 
 @table.rule("one_hot")

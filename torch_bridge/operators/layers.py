@@ -1,5 +1,6 @@
 """Normalization, softmax and dropout."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,14 +8,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from torch_bridge.operators.table import Result, Rule, Table, in_float32, widen
+from torch_bridge.operators.table import Result, Rule, Table, in_float32, on_scalars, widen
 
 table = Table()
 
 
-def _standardize(x: Array, axes: Any, eps: float) -> Array:
-    centred = x - x.mean(axes, keepdims=True)
-    return centred * lax.rsqrt(jnp.square(centred).mean(axes, keepdims=True) + eps)
+def _standardize(x: Array, axes: Any, eps: float) -> list[Array]:
+    """The standardized values, their mean, and the reciprocal of their deviation."""
+    mean = x.mean(axes, keepdims=True)
+    centred = x - mean
+    scale = lax.rsqrt(jnp.square(centred).mean(axes, keepdims=True) + eps)
+    return [centred * scale, mean, scale]
 
 
 def _affine(x: Array, weight: Array | None, bias: Array | None) -> Array:
@@ -26,12 +30,16 @@ def _per_channel(x: Array, *vectors: Array | None) -> list[Any]:
     return [None if v is None else v.reshape(-1, *(1,) * (x.ndim - 2)) for v in vectors]
 
 
-@table.rule("layer_norm")
+@table.rule("native_layer_norm")
 @in_float32
 def _layer_norm(
     x: Array, shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
-) -> Array:
-    return _affine(_standardize(x, tuple(range(-len(shape), 0)), eps), weight, bias)
+) -> list[Array]:
+    y, *statistics = _standardize(x, tuple(range(-len(shape), 0)), eps)
+    return [_affine(y, weight, bias), *map(lax.stop_gradient, statistics)]
+
+
+table.add(layer_norm=lambda *args: _layer_norm(*args)[0])
 
 
 @table.rule("rms_norm")
@@ -42,13 +50,23 @@ def _rms_norm(x: Array, shape: Sequence[int], weight: Any = None, eps: Any = Non
     return _affine(x * lax.rsqrt(power + eps), weight, None)
 
 
-@table.rule("group_norm")
 @in_float32
 def _group_norm(
     x: Array, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
-) -> Array:
-    y = _standardize(x.reshape(len(x), groups, -1), -1, eps).reshape(x.shape)
-    return _affine(y, *_per_channel(x, weight, bias))
+) -> list[Array]:
+    grouped = x.reshape(len(x), groups, math.prod(x.shape[1:]) // groups)
+    y, *statistics = _standardize(grouped, -1, eps)
+    y = _affine(y.reshape(x.shape), *_per_channel(x, weight, bias))
+    return [y, *(lax.stop_gradient(part[..., 0]) for part in statistics)]
+
+
+@table.rule("native_group_norm")
+def _native_group_norm(x: Array, weight: Any, bias: Any, *settings: Any) -> list[Array]:
+    *_sizes, groups, eps = settings
+    return _group_norm(x, groups, weight, bias, eps)
+
+
+table.add(group_norm=lambda *args: _group_norm(*args)[0])
 
 
 # Torch rewrites batch and instance norm as these three. Their second and third results serve only
@@ -67,7 +85,7 @@ def _frozen_batch_norm(
 def _untracked_batch_norm(
     x: Array, weight: Any, bias: Any, training: bool, momentum: float, eps: float
 ) -> list[Any]:
-    y = _standardize(x, (0, *range(2, x.ndim)), eps)
+    y = _standardize(x, (0, *range(2, x.ndim)), eps)[0]
     return [_affine(y, *_per_channel(x, weight, bias)), None, None]
 
 
@@ -94,6 +112,7 @@ def _tracked_batch_norm(
 
 
 def _softmax(function: Rule) -> Rule:
+    @on_scalars
     def rule(x: Array, dim: int, *_: Any, result: Result) -> Array:
         return function(widen(x.astype(result.dtype)), dim)
 

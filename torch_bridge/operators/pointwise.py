@@ -1,5 +1,6 @@
 """Arithmetic, comparisons and activations, with torch's gradients at their corners."""
 
+import functools
 import operator
 from typing import Any
 
@@ -8,83 +9,139 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy import special
 
-from torch_bridge.operators.table import Table, in_float32, widen
+from torch_bridge.operators.casts import cast, common_dtype
+from torch_bridge.operators.table import Result, Rule, Table, in_float32, widen
 
 table = Table()
 
-_SAME_IN_NUMPY = """
-    acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_not bitwise_or bitwise_xor ceil
-    copysign cos cosh exp expm1 floor floor_divide fmod hypot isfinite isinf isnan log log10
-    log1p logaddexp logical_and logical_not logical_or logical_xor maximum minimum reciprocal
-    remainder sign sin sinh sqrt square tan tanh trunc
+
+def _binary(function: Rule, exact_scalars: bool = False) -> Rule:
+    """A rule that first gives both operands the dtype that torch computes in.
+
+    Half precision is then widened to float32. With `exact_scalars`, as in torch's arithmetic, a
+    scalar goes there directly.
+    """
+
+    def rule(x: Any, y: Any, *args: Any, result: Result, **kwargs: Any) -> Array:
+        dtype = common_dtype(x, y) if result.dtype == bool else result.dtype
+        wide = jnp.promote_types(dtype, "float32") if jnp.issubdtype(dtype, jnp.floating) else dtype
+        x, y = (
+            cast(v if exact_scalars and jnp.ndim(v) == 0 else cast(v, dtype), wide) for v in (x, y)
+        )
+        return function(x, y, *args, **kwargs)
+
+    return rule
+
+
+_arithmetic = functools.partial(_binary, exact_scalars=True)
+_UNARY_IN_NUMPY = """
+    acos acosh asin asinh atan atanh bitwise_not ceil cos cosh exp expm1 floor imag isfinite
+    isinf isnan log log10 log1p logical_not real reciprocal signbit sin sinh sqrt square tan tanh
+    trunc
 """
-table.add(**{name: in_float32(getattr(jnp, name)) for name in _SAME_IN_NUMPY.split()})
-table.add(**{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "neg")})
+_BINARY_IN_NUMPY = """
+    atan2 bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor copysign fmax
+    fmin fmod hypot logaddexp logical_and logical_or logical_xor maximum minimum remainder
+"""
+table.add(**{name: in_float32(getattr(jnp, name)) for name in _UNARY_IN_NUMPY.split()})
+table.add(**{name: _binary(getattr(jnp, name)) for name in _BINARY_IN_NUMPY.split()})
+for _name in ("eq", "ne", "lt", "le", "gt", "ge", "__and__", "__or__", "__xor__"):
+    table.rule(_name)(_binary(getattr(operator, _name)))
 table.add(
-    __and__=operator.and_,
-    __or__=operator.or_,
-    __xor__=operator.xor,
-    __lshift__=operator.lshift,
-    __rshift__=operator.rshift,
+    __lshift__=_binary(jnp.left_shift),
+    __rshift__=_binary(jnp.right_shift),
+    _conj=jnp.conj,
+    angle=lambda x: jnp.angle(x if jnp.iscomplexobj(x) else jnp.where(x == 0, 0, x)),
     erf=in_float32(special.erf),
     erfc=in_float32(special.erfc),
     erfinv=in_float32(special.erfinv),
     exp2=in_float32(lambda x: jnp.power(2.0, x)),  # jnp.exp2 is inexact at whole numbers.
+    floor_divide=_arithmetic(jnp.floor_divide),
     lgamma=in_float32(special.gammaln),
     log_sigmoid=in_float32(jax.nn.log_sigmoid),
-    masked_fill=lambda x, mask, value: jnp.where(mask, value, x),
+    masked_fill=lambda x, mask, value: jnp.where(mask, cast(value, x.dtype), x),
     mish=in_float32(jax.nn.mish),
-    mul=in_float32(operator.mul),
+    mul=_arithmetic(operator.mul),
+    neg=operator.neg,
     relu=jax.nn.relu,
     relu6=jax.nn.relu6,
     rsqrt=in_float32(lambda x: lax.rsqrt(x * 1.0)),
     sigmoid=in_float32(lambda x: jax.nn.sigmoid(x * 1.0)),
     silu=in_float32(jax.nn.silu),
 )
-table.rule("max.other")(jnp.maximum)
-table.rule("min.other")(jnp.minimum)
-table.rule("where.self", "where.Scalar", "where.ScalarSelf", "where.ScalarOther")(jnp.where)
+table.rule("max.other")(_binary(jnp.maximum))
+table.rule("min.other")(_binary(jnp.minimum))
+
+
+@table.rule("where.self", "where.Scalar", "where.ScalarSelf", "where.ScalarOther")
+def _where(condition: Array, x: Any, y: Any, *, result: Result) -> Array:
+    return jnp.where(condition, cast(x, result.dtype), cast(y, result.dtype))
 
 
 @table.rule("add")
-@in_float32
+@_arithmetic
 def _add(x: Any, y: Any, alpha: float = 1) -> Array:
-    return x + (y if alpha == 1 else alpha * y)
+    return x + (y if alpha == 1 else cast(alpha, y.dtype) * y)
 
 
-@table.rule("sub")
-@in_float32
 def _subtract(x: Any, y: Any, alpha: float = 1) -> Array:
-    return x - (y if alpha == 1 else alpha * y)
+    return x - (y if alpha == 1 else cast(alpha, y.dtype) * y)
 
 
-@table.rule("rsub")
-def _subtract_from(x: Any, y: Any, alpha: float = 1) -> Array:
-    return _subtract(y, x, alpha)
+table.add(
+    sub=_arithmetic(_subtract), rsub=_arithmetic(lambda x, y, alpha=1: _subtract(y, x, alpha))
+)
 
 
 @table.rule("div")
-@in_float32
+@_arithmetic
 def _divide(x: Any, y: Any, rounding_mode: str | None = None) -> Array:
     if rounding_mode is None:
         return x / y
     if rounding_mode == "floor":
         return x // y
-    if jnp.issubdtype(jnp.result_type(x, y), jnp.integer):
+    if jnp.issubdtype(x.dtype, jnp.integer):
         return (x - jnp.fmod(x, y)) // y
     return jnp.trunc(x / y)
 
 
 @table.rule("pow")
-@in_float32
-def _power(x: Any, y: Any) -> Array:
-    # A whole exponent becomes exact multiplications.
-    return jnp.power(x, int(y) if isinstance(y, float) and y in (2, 3) else y)
+def _power(x: Any, y: Any, *, result: Result) -> Array:
+    if isinstance(y, int | float):
+        base = widen(cast(x, result.dtype))
+        if y in (0.5, -0.5):  # Torch takes the root, which differs at minus infinity.
+            return jnp.sqrt(base) if y > 0 else lax.rsqrt(base)
+        is_whole = isinstance(y, int) or y in (2, 3)
+        return jnp.power(base, int(y) if is_whole else y)  # That is exact multiplications.
+    is_integer = jnp.issubdtype(result.dtype, jnp.integer)
+    return _arithmetic(_integer_power if is_integer else jnp.power)(x, y, result=result)
+
+
+def _integer_power(base: Array, exponent: Array) -> Array:
+    """By squaring. `jnp.power` reads only six bits of the exponent, and not its sign."""
+    power, square = jnp.ones_like(base), base
+    for bit in range(8 * exponent.dtype.itemsize):
+        power = jnp.where((exponent >> bit) & 1, power * square, power)
+        square = square * square
+    return jnp.where((exponent < 0) & (jnp.abs(base) != 1), 0, power)
+
+
+@table.rule("sign")
+def _sign(x: Array) -> Array:
+    return x if x.dtype == bool else jnp.where(jnp.isnan(x), 0, jnp.sign(x))
+
+
+@table.rule("xlogy")
+@_binary
+def _x_log_y(x: Array, y: Array) -> Array:
+    return jnp.where(jnp.isnan(y), y, special.xlogy(x, y))
 
 
 @table.rule("log2")
 @in_float32
 def _log2(x: Array) -> Array:
+    if jnp.iscomplexobj(x):
+        return jnp.log2(x)
     # jnp.log2 is inexact at powers of two, and a floor then turns that into a factor of two.
     y, (mantissa, exponent) = jnp.log2(x), jnp.frexp(x * 1.0)
     return y + lax.stop_gradient(jnp.where(mantissa == 0.5, exponent - 1 - y, 0))
@@ -101,13 +158,17 @@ def _round(x: Array, decimals: int = 0) -> Array:
 
 
 @table.rule("clamp", "clip", "clamp_min")
-def _clamp(x: Array, low: Any = None, high: Any = None) -> Array:
+def _clamp(x: Array, low: Any = None, high: Any = None, *, result: Result) -> Array:
     # Torch passes the whole gradient at a bound, and jnp.clip half of it.
-    x = x if low is None else jnp.where(x < low, low, x)
-    return x if high is None else jnp.where(x > high, high, x)
+    x = cast(x, result.dtype)
+    for bound, is_beyond in ((low, operator.lt), (high, operator.gt)):
+        if bound is not None:
+            bound = cast(bound, result.dtype)
+            x = jnp.where(is_beyond(x, bound) | jnp.isnan(bound), bound, x)
+    return x
 
 
-table.add(clamp_max=lambda x, high: _clamp(x, None, high))
+table.add(clamp_max=lambda x, high, *, result: _clamp(x, None, high, result=result))
 
 
 @table.rule("hardtanh")

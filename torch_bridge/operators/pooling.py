@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from torch_bridge.operators.table import Result, Rule, Table, per_axis, widen
+from torch_bridge.operators.table import Result, Rule, Table, lowest, per_axis, widen
 
 table = Table()
 
@@ -49,11 +49,16 @@ def _max_by_gather(x: Array, taps: list[np.ndarray]) -> list[Array]:
         windows, tap = len(flat) * len(positions), positions[None, :, None, :]
         flat = (flat[:, None, :, None] * n + tap.clip(0, n - 1)).reshape(windows, -1)
         inside = (inside[:, None, :, None] & (tap >= 0) & (tap < n)).reshape(windows, -1)
-    x = x.reshape(*lead, -1)
-    best = jnp.argmax(jnp.where(inside, x[..., flat], -jnp.inf), -1)
+    x = x.reshape(*lead, math.prod(sizes))
+    seen = jnp.where(inside, x[..., flat], lowest(x.dtype))
+    # Torch keeps the first of equal numbers, but the last NaN. Padding never wins a tie.
+    is_nan = jnp.isnan(seen)
+    first = jnp.argmax(inside & (seen == seen.max(-1, keepdims=True)), -1)
+    last_nan = flat.shape[1] - 1 - jnp.argmax(is_nan[..., ::-1], -1)
+    best = jnp.where(is_nan.any(-1), last_nan, first)
     index = jnp.asarray(flat)[np.arange(len(flat)), best]
     shape = (*lead, *map(len, taps))
-    return [jnp.take_along_axis(x, index, -1).reshape(shape), index.reshape(shape)]
+    return [jnp.take_along_axis(seen, best[..., None], -1).reshape(shape), index.reshape(shape)]
 
 
 def _add_rules(rank: int) -> None:

@@ -37,7 +37,8 @@ def _matmul(x: Array, y: Array) -> Array:
 @table.rule("addmm.default", "baddbmm.default", "addmv")
 def _add_product(bias: Array, x: Array, y: Array, beta: float = 1, alpha: float = 1) -> Array:
     product = _matmul(x, y) if alpha == 1 else alpha * _matmul(x, y)
-    # With beta = 0 the bias is not read, and may hold anything.
+    # A term with a factor of 0 is not read, and may hold anything.
+    product = jnp.zeros_like(product) if alpha == 0 else product
     return product if beta == 0 else product + (bias if beta == 1 else beta * bias)
 
 
@@ -142,7 +143,7 @@ def _attention(
 ) -> Array:
     if enable_gqa:
         keys, values = (jnp.repeat(x, queries.shape[-3] // x.shape[-3], -3) for x in (keys, values))
-    scale = 1 / math.sqrt(queries.shape[-1]) if scale is None else scale
+    scale = 1 / math.sqrt(queries.shape[-1] or 1) if scale is None else scale
 
     def attend(start: int, stop: int) -> Array:
         seen = stop if is_causal else None
@@ -165,5 +166,5 @@ def _masked_softmax(scores: Array, mask: Array | None) -> Array:
         return jax.nn.softmax(scores)
     bias = jnp.where(mask, 0.0, -jnp.inf) if mask.dtype == bool else widen(mask)
     # Torch gives zeros, not NaN, for a query that may see nothing.
-    blind = jnp.all(bias == -jnp.inf, -1, keepdims=True)
+    blind = jnp.all(jnp.atleast_1d(bias) == -jnp.inf, -1, keepdims=True)
     return jnp.where(blind, 0, jax.nn.softmax(scores + jnp.where(blind, 0, bias)))

@@ -1,6 +1,5 @@
-"""Sums, extremes, norms, Fourier transforms and sorting."""
+"""Sums, extremes and norms."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from torch_bridge.operators.table import Result, Rule, Table, in_float32, widen
+from torch_bridge.operators.casts import cast
+from torch_bridge.operators.table import Result, Rule, Table, in_float32, on_scalars, widen
 
 table = Table()
 
@@ -24,35 +24,38 @@ def _reduction(reduce: Callable[..., Array]) -> Rule:
     def rule(
         x: Array, dims: Any = None, keepdim: bool = False, *, result: Result, dtype: Any = None
     ) -> Array:
-        x = x if dtype is None else x.astype(result.dtype)
+        x = x if dtype is None else cast(x, result.dtype)
         return reduce(widen(x), axis=_axes(x, dims)).reshape(result.shape)
 
     return rule
 
 
-for _name in ("all", "amax", "amin", "any", "argmax", "argmin", "mean", "prod", "sum"):
+for _name in ("amax", "amin", "argmax", "argmin", "mean", "prod", "sum"):
     table.rule(_name)(_reduction(getattr(jnp, _name)))
 table.rule("max.default")(_reduction(jnp.max))
 table.rule("min.default")(_reduction(jnp.min))
 table.rule("logsumexp")(_reduction(jax.nn.logsumexp))
 
 
-def _extreme(find: Rule, x: Array, dim: int, keepdim: bool = False) -> list[Array]:
-    # Among ties, the gradient goes to the element whose index is returned.
-    index = find(x, dim, keepdims=True)
-    pair = [jnp.take_along_axis(x, index, dim), index]
-    return pair if keepdim else [part.squeeze(dim) for part in pair]
+def _logical(reduce: Callable[..., Array]) -> Rule:
+    def rule(x: Array, dims: Any = None, keepdim: bool = False, *, result: Result) -> Array:
+        axes = () if dims == [] else _axes(x, dims)  # For these two, an empty list is no axis.
+        return reduce(cast(x, bool), axis=axes).reshape(result.shape)
+
+    return rule
 
 
-table.rule("max.dim")(functools.partial(_extreme, jnp.argmax))
-table.rule("min.dim")(functools.partial(_extreme, jnp.argmin))
+table.add(all=_logical(jnp.all), any=_logical(jnp.any))
 
 
 @table.rule("var.correction")
 @in_float32
 def _variance(x: Array, dims: Any = None, correction: Any = None, keepdim: bool = False) -> Array:
     correction = 1 if correction is None else correction
-    return jnp.var(x, _axes(x, dims), ddof=correction, keepdims=keepdim)
+    axes = _axes(x, dims)
+    if correction >= jnp.size(x, axes):  # Torch divides by zero, where JAX gives NaN.
+        return jnp.var(x, axes, keepdims=keepdim) * jnp.inf
+    return jnp.var(x, axes, ddof=correction, keepdims=keepdim)
 
 
 @table.rule("var_mean.correction")
@@ -96,32 +99,16 @@ def _weight_norm(direction: Array, size: Array, dim: int = 0) -> Array:
     return direction * (size / _norm(direction, 2, others, keepdim=True))
 
 
-@table.rule("cumsum")
-def _cumulative_sum(x: Array, dim: int, *, result: Result, dtype: Any = None) -> Array:
-    return jnp.cumsum(widen(x.astype(result.dtype)), dim)
+def _cumulative(accumulate: Callable[[Array, int], Array]) -> Rule:
+    @on_scalars
+    def rule(x: Array, dim: int, *, result: Result, dtype: Any = None) -> Array:
+        return accumulate(widen(cast(x, result.dtype)), dim % x.ndim)
+
+    return rule
 
 
-@table.rule("cumprod")
-def _cumulative_product(x: Array, dim: int, *, result: Result, dtype: Any = None) -> Array:
-    return jnp.cumprod(widen(x.astype(result.dtype)), dim)
-
-
-def _fourier(transform: Rule) -> Rule:
-    return lambda x, size=None, dim=-1, norm=None: transform(x, size, dim, norm)
-
-
-for _name in ("fft", "ifft", "rfft", "irfft"):
-    table.rule(f"fft_{_name}")(_fourier(getattr(jnp.fft, _name)))
-
-
-@table.rule("sort")
-def _sort(x: Array, dim: int = -1, descending: bool = False, stable: Any = None) -> list[Array]:
-    order = jnp.argsort(x, dim, descending=descending)
-    return [jnp.take_along_axis(x, order, dim), order]
-
-
-@table.rule("topk")
-def _top(x: Array, k: int, dim: int = -1, largest: bool = True, ordered: bool = True) -> Any:
-    if largest:
-        return lax.top_k(x, k, axis=dim % x.ndim)
-    return [lax.slice_in_dim(part, 0, k, axis=dim) for part in _sort(x, dim)]
+table.add(
+    cumsum=_cumulative(jnp.cumsum),
+    cumprod=_cumulative(jnp.cumprod),
+    logcumsumexp=_cumulative(lax.cumlogsumexp),
+)

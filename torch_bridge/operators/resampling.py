@@ -9,8 +9,10 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax import Array, lax
 
+from torch_bridge.operators.casts import cast
 from torch_bridge.operators.pooling import adaptive_taps
 from torch_bridge.operators.table import Result, Table, widen
 
@@ -21,7 +23,7 @@ table = Table()
 def _pad(x: Array, amounts: Sequence[int], mode: str = "constant", value: Any = None) -> Array:
     pairs = list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
     pairs = [(0, 0)] * (x.ndim - len(pairs)) + pairs
-    fill = jnp.asarray(value or 0, x.dtype)
+    fill = cast(value or 0, x.dtype)
     if mode == "constant":
         return lax.pad(x, fill, [(*pair, 0) for pair in pairs])
     growth = [(max(low, 0), max(high, 0)) for low, high in pairs]
@@ -38,8 +40,9 @@ for _rank in (1, 2, 3):
 
 
 def _mix(x: Array, axis: int, taps: np.ndarray, weights: np.ndarray) -> Array:
-    """Each output along `axis` is a weighted sum of a row of `taps`."""
-    gathered = jnp.take(widen(x), taps.clip(0, x.shape[axis] - 1), axis, mode="clip")
+    """Each output along `axis` is a weighted sum of a row of `taps`. A tap of -1 reads zero."""
+    places = np.where(taps < 0, x.shape[axis], taps)
+    gathered = jnp.take(widen(x), places, axis, mode="fill", fill_value=0)
     weights = weights.reshape(weights.shape + (1,) * (x.ndim - 1 - axis))
     return (gathered * weights.astype(jnp.result_type(gathered, 1.0))).sum(axis + 1)
 
@@ -48,11 +51,16 @@ def _mix(x: Array, axis: int, taps: np.ndarray, weights: np.ndarray) -> Array:
 @table.rule("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
 def _adaptive_average(x: Array, _: Any, *, result: Result) -> Array:
     for axis, (n, count) in enumerate(zip(x.shape, result.shape, strict=True)):
+        if n == count:
+            continue
+        if count == 0:
+            return jnp.zeros(result.shape)
         if n % count:
             taps = adaptive_taps(n, count)
             x = _mix(x, axis, taps, (taps >= 0) / (taps >= 0).sum(1, keepdims=True))
-        elif n != count:
-            x = widen(x).reshape(*x.shape[:axis], count, -1, *x.shape[axis + 1 :]).mean(axis + 1)
+        else:
+            windows = (*x.shape[:axis], count, n // count, *x.shape[axis + 1 :])
+            x = widen(x).reshape(windows).mean(axis + 1)
     return x
 
 
@@ -61,15 +69,21 @@ def _ratio(n: int, count: int, scales: Sequence[float] | None, axis: int) -> np.
     return np.float32(1 / scales[axis - 2]) if scales else np.float32(n) / np.float32(count)
 
 
-def _add_nearest(name: str, offset: float) -> None:
-    @table.rule(*(f"{name}{rank}d.vec" for rank in (1, 2, 3)))
-    def nearest(x: Array, size: Any, scales: Any, *, result: Result) -> Array:
+def _add_nearest(name: str) -> None:
+    @table.rule(f"{name}.vec")
+    def nearest(x: Array, size: Any, scales: Any, *, traced: torch.Tensor) -> Array:
+        # Which pixel torch takes depends on its kernel, and that on the sizes and on the layout of
+        # four channels or more. So it is asked, with an image whose pixels are their positions.
+        shape = (1, min(x.shape[1], 4), *x.shape[2:])
+        layout = torch._prims_common.suggest_memory_format(traced)
         for axis in range(2, x.ndim):
-            n, count = x.shape[axis], result.shape[axis]
-            positions = (np.arange(count, dtype=np.float32) + offset) * _ratio(
-                n, count, scales, axis
+            positions = torch.arange(shape[axis], dtype=torch.float32, device=traced.device)
+            image = positions.reshape(-1, *(1,) * (x.ndim - 1 - axis)).expand(shape)
+            taken = getattr(torch.ops.aten, name).vec(
+                image.contiguous(memory_format=layout), size, scales
             )
-            x = jnp.take(x, positions.astype(int).clip(0, n - 1), axis, mode="clip")
+            line = taken[tuple(slice(None) if i == axis else 0 for i in range(x.ndim))]
+            x = jnp.take(x, line.int().cpu().numpy(), axis, mode="clip")
         return x
 
 
@@ -85,10 +99,14 @@ def _kernel(distance: np.ndarray, radius: int, sharpness: float) -> np.ndarray:
 def _add_smooth(name: str, radius: int, antialias: bool = False) -> None:
     @table.rule(f"{name}.vec")
     def smooth(x: Array, size: Any, align_corners: bool, scales: Any, *, result: Result) -> Array:
+        if not jnp.issubdtype(x.dtype, jnp.floating):
+            raise ValueError("Torch interpolates integers in fixed point. Convert them to floats.")
         for axis in range(2, x.ndim):
             n, count = x.shape[axis], result.shape[axis]
             if n == count and (radius == 1 or antialias):
                 continue  # Torch copies such an axis, whatever its scale factor.
+            if antialias and align_corners and count == 1:
+                raise ValueError("One pixel has no corners to align. Pass align_corners=False.")
             outputs = np.arange(count)[:, None]
             ratio = (n - 1) / max(count - 1, 1) if align_corners else _ratio(n, count, scales, axis)
             centres = outputs * ratio
@@ -101,12 +119,14 @@ def _add_smooth(name: str, radius: int, antialias: bool = False) -> None:
             if antialias:  # It drops the taps beyond an edge; the others repeat the edge.
                 weights = weights * ((taps >= 0) & (taps < n))
                 weights = weights / weights.sum(1, keepdims=True)
-            x = _mix(x, axis, taps, weights)
+            is_read = (weights != 0) | (not antialias)
+            x = _mix(x, axis, np.where(is_read, taps.clip(0, n - 1), -1), weights)
         return x
 
 
-_add_nearest("upsample_nearest", 0.0)
-_add_nearest("_upsample_nearest_exact", 0.5)
+for _rank in (1, 2, 3):
+    _add_nearest(f"upsample_nearest{_rank}d")
+    _add_nearest(f"_upsample_nearest_exact{_rank}d")
 for _name in ("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"):
     _add_smooth(_name, radius=1)
 _add_smooth("upsample_bicubic2d", radius=2)

@@ -1,4 +1,4 @@
-"""Views, casts, joins, splits and new tensors."""
+"""Views, joins, splits and new tensors."""
 
 import itertools
 from collections.abc import Sequence
@@ -6,9 +6,11 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax import Array, lax
 
-from torch_bridge.operators.table import Result, Table
+from torch_bridge.operators.casts import cast
+from torch_bridge.operators.table import Result, Table, on_scalars
 
 table = Table()
 
@@ -26,8 +28,33 @@ def _expand(x: Array, *_: Any, result: Result, implicit: bool = False) -> Array:
     return jnp.broadcast_to(x, result.shape)
 
 
-# Every result is cast to torch's dtype, so a cast has nothing left to do.
-@table.rule("alias", "clone", "contiguous", "lift_fresh_copy", "to", "_to_copy", "type_as")
+@table.rule("as_strided")
+def _strided(
+    x: Array,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: Any = None,
+    *,
+    traced: torch.Tensor,
+) -> Array:
+    """Strides count places in torch's memory, so find which element of `x` lay at each."""
+    wanted = _places(shape, strides, traced.storage_offset() if offset is None else offset)
+    held = _places(traced.shape, traced.stride(), traced.storage_offset()).reshape(-1)
+    element = np.full(max(wanted.max(initial=0), held.max(initial=0)) + 1, -1)
+    element[held] = np.arange(len(held))
+    if (element[wanted] < 0).any():
+        raise ValueError(
+            "as_strided reads beyond the view that it is given. Give it the whole tensor."
+        )
+    return x.reshape(-1)[element[wanted]]
+
+
+def _places(shape: Sequence[int], strides: Sequence[int], offset: Any) -> np.ndarray:
+    steps = (index * n for index, n in zip(np.indices(shape, sparse=True), strides, strict=True))
+    return np.asarray(sum(steps, offset))
+
+
+@table.rule("alias", "clone", "contiguous", "lift_fresh_copy", "resolve_conj")
 def _same(x: Array, *_: Any, **__: Any) -> Array:
     return x
 
@@ -39,10 +66,7 @@ def _check(*_: Any, **__: Any) -> None:
 
 @table.rule("copy", "fill", "full_like", "full")
 def _fill(_: Any, value: Any, *__: Any, result: Result, dtype: Any = None) -> Array:
-    if isinstance(value, int) and jnp.issubdtype(result.dtype, jnp.integer):
-        # The ends of int64 serve as sentinels.
-        value = min(max(value, jnp.iinfo(result.dtype).min), jnp.iinfo(result.dtype).max)
-    return jnp.broadcast_to(jnp.asarray(value, result.dtype), result.shape)
+    return jnp.broadcast_to(cast(value, result.dtype), result.shape)
 
 
 @table.rule("zeros", "zeros_like", "new_zeros", "empty", "empty_like", "new_empty")
@@ -77,6 +101,8 @@ def _split(x: Array, _: Any, dim: int = 0, *, result: Sequence[Result]) -> list[
 
 @table.rule("unfold")
 def _unfold(x: Array, dim: int, size: int, step: int) -> Array:
+    if x.ndim == 0:
+        return x[None][:size]
     dim %= x.ndim
     starts = np.arange(0, x.shape[dim] - size + 1, step)
     return jnp.moveaxis(jnp.take(x, starts[:, None] + np.arange(size), dim), dim + 1, -1)
@@ -88,10 +114,11 @@ def _as_complex(x: Array) -> Array:
 
 
 table.add(
+    complex=lax.complex,
     detach=lax.stop_gradient,
     diagonal=lambda x, offset=0, first=0, second=1: jnp.diagonal(x, offset, first, second),
     diff=lambda x, n=1, dim=-1, before=None, after=None: jnp.diff(x, n, dim, before, after),
-    flip=lambda x, dims: jnp.flip(x, tuple(dims)),
+    flip=on_scalars(lambda x, dims: jnp.flip(x, tuple(dims))),
     new_full=lambda x, size, value, *, result, dtype=None: _fill(x, value, result=result),
     permute=lambda x, dims: jnp.transpose(x, dims),
     polar=lambda size, angle: lax.complex(size * jnp.cos(angle), size * jnp.sin(angle)),

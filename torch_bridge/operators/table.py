@@ -2,7 +2,8 @@
 
 A rule takes an operator's arguments in the order of its schema, with arrays for tensors. If it has
 a keyword-only parameter `result`, that gets the shape and dtype that torch gave; one named `key`
-gets a random key, or None. What a rule returns is cast to torch's dtype.
+gets a random key, or None; one named `traced` gets the first argument as export saw it, a tensor
+with a dtype and strides but no values. What a rule returns is cast to torch's dtype.
 """
 
 import functools
@@ -80,6 +81,25 @@ def in_float32(rule: Rule) -> Rule:
         return rule(*map(widen, args), **kwargs)
 
     return widened
+
+
+def on_scalars(rule: Rule) -> Rule:
+    """For a rule along an axis: torch lets a scalar have an axis 0, as if it were a vector."""
+
+    @functools.wraps(rule, updated=())
+    def lifted(x: jax.Array, *args: Any, **kwargs: Any) -> Any:
+        if x.ndim:
+            return rule(x, *args, **kwargs)
+        return jax.tree.map(jnp.squeeze, rule(x[None], *args, **kwargs))
+
+    return lifted
+
+
+def lowest(dtype: Any) -> Any:
+    """The value that no other of `dtype` is below."""
+    if jnp.issubdtype(dtype, jnp.integer):
+        return jnp.array(jnp.iinfo(dtype).min, dtype)
+    return jnp.array(False if dtype == jnp.bool else -jnp.inf, dtype)
 
 
 def per_axis(value: int | Sequence[int], count: int) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """Outputs, layers and gradients of one call, in torch and in JAX."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +12,9 @@ import torch
 from flax import linen, nnx
 
 from roundel.rules import named_leaves
-from torch_bridge.modules import as_arguments, module_to_jax, named_arguments
+from torch_bridge.faults import Fault
+from torch_bridge.gradients import Tape, random_cotangents
+from torch_bridge.modules import JaxFunction, as_arguments, convert, unguarded
 from torch_bridge.parity import counterparts
 from torch_bridge.parity.counterparts import Counterpart
 from torch_bridge.parity.devices import Devices, pick_devices
@@ -22,7 +25,9 @@ from torch_bridge.parity.report import (
     differences,
     largest_magnitude,
 )
-from torch_bridge.recording import plain, run_recorded
+from torch_bridge.program import named_arguments
+from torch_bridge.recording import run_recorded
+from torch_bridge.sandbox import sandboxed
 from torch_bridge.tensors import is_array, map_leaves
 from torch_bridge.weights.links import Layouts
 from torch_bridge.weights.names import Names
@@ -78,27 +83,37 @@ def compare(
     is_flax = isinstance(jax_function, linen.Module | nnx.Module)
     if not is_flax and (names or layouts or channels_last):
         raise ValueError("names, layouts and channels_last apply to flax models only. Drop them.")
-    if jax_function is not None and not is_flax:
-        other = counterparts.of_function(jax_function, params)
-    elif not isinstance(torch_function, torch.nn.Module):
+    if (jax_function is None or is_flax) and not isinstance(torch_function, torch.nn.Module):
         raise TypeError("A torch function that is no module needs a JAX function to compare with.")
-    elif jax_function is None:
-        apply, converted = module_to_jax(torch_function, *call)
-        other = counterparts.of_function(apply, converted if params is None else params)
+    module: Any = torch_function
+    if jax_function is None:
+        jax_function, converted = convert(module, *call, check=True)
+        params = converted if params is None else params
+    faults: list[Fault] = []
+    if isinstance(jax_function, JaxFunction):
+        jax_function, faults = unguarded(jax_function)
+    if is_flax:
+        other = counterparts.of_flax(jax_function, params, module, names, layouts, channels_last)
     else:
-        other = counterparts.of_flax(
-            jax_function, params, torch_function, names, layouts, channels_last
-        )
+        other = counterparts.of_function(jax_function, params)
     with devices.full_precision():
         with_params = other.named_gradients is not None
         expected, cotangents = _run_torch(torch_function, call, devices, gradients, with_params)
         got = _run_jax(other, call, cotangents, devices)
+        buffers = _updated_buffers(jax_function, params, call, expected.buffers, devices)
     # A layer is compared only if the other side has one that answers to it.
     shared = {name: x for name, x in expected.layers.items() if name in got.layers}
     rows = differences("layer", shared, {name: got.layers[name] for name in shared}, tolerance)
     rows += differences("output", expected.outputs, got.outputs, tolerance)
+    rows += differences("buffer", {k: expected.buffers[k] for k in buffers}, buffers, tolerance)
     if got.gradients:
         rows += _gradient_differences(expected.gradients, got.gradients, tolerance, gradient_scale)
+    # The conversion's own check sees what one call may not: state, and a hook that is idle here.
+    rows += [
+        Difference("export", fault.stage, math.inf, math.inf, math.inf, False, fault.message)
+        for fault in faults
+        if fault.stage and (gradients or fault.stage != "gradient")
+    ]
     return ParityReport(tuple(rows), tolerance, str(devices), gradient_scale)
 
 
@@ -107,6 +122,7 @@ class _Results:
     outputs: dict[str, Any]
     layers: dict[str, Any]
     gradients: dict[str, Any]
+    buffers: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
 def _is_float(x: Any) -> bool:
@@ -116,32 +132,27 @@ def _is_float(x: Any) -> bool:
 def _run_torch(
     function: Any, call: Any, devices: Devices, gradients: bool, with_params: bool
 ) -> tuple[_Results, dict[str, torch.Tensor]]:
-    is_module = isinstance(function, torch.nn.Module)
-    with torch.inference_mode(False), torch.set_grad_enabled(gradients):
+    # Any other function goes in an empty module, which has no layers and no state.
+    module = function if isinstance(function, torch.nn.Module) else torch.nn.Module()
+    # The module's own parameters take part, since copies would lack their hooks.
+    with sandboxed((module, call), devices.torch_device), torch.set_grad_enabled(gradients):
         call = devices.on_torch(call)
-        params = dict(function.named_parameters()) if is_module else {}
         # Gradients are listed from the last layer to the first, as they are computed.
-        params = {name: devices.on_torch(x) for name, x in reversed(params.items())}
-        sources = {**(params if with_params else {}), **named_arguments(*call)}
+        params = dict(reversed(list(module.named_parameters()))) if with_params else {}
+        sources = {**params, **named_arguments(*call)}
         sources = {name: x.requires_grad_() for name, x in sources.items() if _is_float(x)}
         args, kwargs = map_leaves(lambda x: x.clone() if _is_float(x) else x, call)
-        if is_module:
-            state = (params, devices.on_torch(dict(function.named_buffers())))
-            output, layers = run_recorded(
-                function, lambda: torch.func.functional_call(function, state, args, kwargs)
-            )
-        else:
-            output, layers = plain(function(*args, **kwargs)), {}
+        tape = Tape()
+        with tape if gradients else contextlib.nullcontext():
+            output, layers = run_recorded(module, lambda: function(*args, **kwargs))
         outputs = named_leaves(output)
+        # Copies, since an output may be a parameter or a buffer, which the sandbox will restore.
+        copies = devices.on_torch(outputs)
+        buffers = devices.on_torch(dict(module.named_buffers()))
         mixed = {name: y for name, y in outputs.items() if _is_float(y) and gradients and sources}
-        generator = torch.Generator().manual_seed(0)
-        cotangents = {k: torch.randn(y.shape, generator=generator).to(y) for k, y in mixed.items()}
-        total = sum((mixed[name] * cotangent).sum() for name, cotangent in cotangents.items())
-        if isinstance(total, torch.Tensor) and total.requires_grad:
-            # A function may close over the caller's own parameters, whose `grad` must stay.
-            total.backward(inputs=list(sources.values()))
-    found = {k: torch.zeros_like(x) if x.grad is None else x.grad for k, x in sources.items()}
-    return _Results(outputs, layers, found), cotangents
+        cotangents = random_cotangents(mixed.values())
+        found = tape.gradients(list(mixed.values()), cotangents, sources)
+    return _Results(copies, layers, found, buffers), dict(zip(mixed, cotangents, strict=True))
 
 
 def _run_jax(other: Counterpart, call: Any, cotangents: Any, devices: Devices) -> _Results:
@@ -164,6 +175,24 @@ def _run_jax(other: Counterpart, call: Any, cotangents: Any, devices: Devices) -
     (by_param, by_input), (outputs, layers) = jax.jit(jax.grad(mix, (0, 1), has_aux=True))(*inputs)
     named = other.named_gradients(by_param) if other.named_gradients else {}
     return _Results(outputs, layers, {**named, **by_input})
+
+
+def _updated_buffers(
+    function: Any, params: Any, call: Any, expected: Mapping[str, Any], devices: Devices
+) -> dict[str, Any]:
+    """The buffers that a call of a converted module writes to, of those that torch has too."""
+    written = function._program.updates if isinstance(function, JaxFunction) else {}
+    if not (names := [name for name in written if name in expected]):
+        return {}
+    params, call = devices.on_jax((params, call))
+    structure, arguments = jax.tree.structure(call), named_arguments(*call)
+
+    def update(params: Any, arrays: Any) -> dict[str, Any]:
+        args, kwargs = jax.tree.unflatten(structure, (arguments | arrays).values())
+        buffers = function.with_buffers(params, function.buffers, *args, **kwargs)[1]
+        return {name: buffers[name] for name in names}
+
+    return jax.jit(update)(params, {k: x for k, x in arguments.items() if is_array(x)})
 
 
 def _gradient_differences(

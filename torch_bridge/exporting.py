@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from torch_bridge.operators.table import Rule, find_rule
@@ -108,19 +108,17 @@ def _decompositions(rules: Mapping[str, Rule]) -> dict[Any, Any]:
 
 def _detach_no_grad_regions(program: ExportedProgram) -> None:
     """Decomposing inlines `torch.no_grad()` regions, and would let gradients through them."""
-    switch = torch.ops.higher_order.wrap_with_set_grad_enabled
-    # A region may lie in another, or in one of autocast's.
-    for outer in program.graph_module.modules():
-        for region in outer.graph.find_nodes(op="call_function", target=switch):
-            grad_enabled, body = region.args[:2]
-            if not grad_enabled:
-                _detach_results(operator.attrgetter(body.target)(outer))
-
-
-def _detach_results(body: GraphModule) -> None:
-    output = body.graph.output_node()
-    with body.graph.inserting_before(output):
-        for result in output.all_input_nodes:
-            detached = body.graph.call_function(aten.detach.default, (result,))
-            output.replace_input_with(result, detached)
-    body.recompile()
+    graph = program.graph
+    for region in graph.find_nodes(
+        op="call_function", target=torch.ops.higher_order.wrap_with_set_grad_enabled
+    ):
+        grad_enabled, body = region.args[:2]
+        if grad_enabled:
+            continue
+        inner = operator.attrgetter(body.target)(program.graph_module)
+        output = inner.graph.output_node()
+        with inner.graph.inserting_before(output):
+            for result in output.all_input_nodes:
+                detached = inner.graph.call_function(aten.detach.default, (result,))
+                output.replace_input_with(result, detached)
+        inner.recompile()

@@ -96,59 +96,64 @@ def _check(
         return [_unchecked(f"the module fails on the example ({expected.error})")]
     trial = dataclasses.replace(trial, arguments=trial.arguments[: len(expected.calls)])
     try:
-        got = _Judge(program, trial, expected.calls)
-        wrong_outputs = [got.wrong("outputs", call) for call in range(len(expected.calls))]
-        wrong_buffers, wrong_gradients = got.wrong("buffers", 0), got.wrong("gradients", 0)
-        if len(expected.calls) > 1 and not wrong_outputs[1]:
-            wrong_buffers += got.wrong("buffers", 1)
-            wrong_gradients += got.wrong("gradients", 1)
+        judge = _Judge(program, trial, expected.calls)
+        if fault := _output_fault(judge, expected):
+            return [fault]
+        return [f for f in (_state_fault(judge, expected), _gradient_fault(judge)) if f]
     except (RuntimeError, IndexError) as error:
         return [_unchecked(f"torch cannot run the exported graph ({error})")]
 
-    if any(wrong_outputs) and got.run.overflow:
-        message = f"{got.run.overflow} gives integers beyond 32 bits, and the output needs them."
-        return [Fault("output", f"{message} {X64_HINT}")]
-    if wrong_outputs[0] and expected.is_random:
-        return [_unchecked("the exported graph draws its random numbers in another way")]
-    if wrong_outputs[0]:
-        message = (
-            "The exported graph does not give the module's output on the example. Export fixes "
-            "whatever forward takes from outside torch, such as Python's random numbers or a "
-            f"global counter. Pass that as a tensor. {_ANYWAY}"
-        )
-        return [Fault("output", message)]
-    faults = []
-    if expected.calls[0].gradients and not got.run.calls[0].gradients:
-        faults.append(_unchecked("torch cannot differentiate the exported graph"))
-    counters = _listed(expected.counters)
-    if any(wrong_outputs) or wrong_buffers:
-        differs = (
-            f"the buffers {_listed(wrong_buffers)} differ"
-            if wrong_buffers
-            else "the output differs"
-        )
+
+def _output_fault(judge: "_Judge", expected: ModuleRun) -> Fault | None:
+    if judge.good_calls:
+        return None
+    if judge.run.overflow:
+        message = f"{judge.run.overflow} gives integers beyond 32 bits, and the output needs them."
+        return Fault("output", f"{message} {X64_HINT}")
+    if expected.is_random:
+        return _unchecked("the exported graph draws its random numbers in another way")
+    message = (
+        "The exported graph does not give the module's output on the example. Export fixes "
+        "whatever forward takes from outside torch, such as Python's random numbers or a global "
+        f"counter. Pass that as a tensor. {_ANYWAY}"
+    )
+    return Fault("output", message)
+
+
+def _state_fault(judge: "_Judge", expected: ModuleRun) -> Fault | None:
+    counters, buffers = _listed(expected.counters), _listed(judge.wrong_in_good_calls("buffers"))
+    if buffers or judge.good_calls < len(expected.calls):
+        differs = f"the buffers {buffers} differ" if buffers else "the output differs"
+        cause = f"forward keeps state that export cannot follow{counters and f' ({counters})'}"
+        fix = "Keep it in a registered buffer that has a value and a fixed shape."
+        if judge.run.overflow:
+            fix += f" Or the cause is integers beyond 32 bits, in {judge.run.overflow}. {X64_HINT}"
         message = (
             f"Over two calls, {differs} from torch's, so with_buffers is refused, and each call of "
-            "apply is the module's first. forward keeps state that export cannot follow"
-            f"{counters and f' ({counters})'}. Keep it in a registered buffer that has a value and "
-            f"a fixed shape. {_ANYWAY}"
+            f"apply is the module's first. {cause}. {fix} {_ANYWAY}"
         )
-        faults.append(Fault("state", message))
-    elif counters:
+        return Fault("state", message)
+    if counters:
         message = (
             f"Each call of the module changes {counters}, but the converted function keeps the "
             "present value. If a later call depends on it, make it a buffer."
         )
-        faults.append(Fault(None, message))
-    if wrong_gradients:
-        message = (
-            f"The gradients of {_listed(wrong_gradients)} would differ from torch's, so taking "
-            "them is refused. Export drops backward hooks, the backward of an autograd.Function, "
-            "and what a write under no_grad or through .data does to a gradient. Remove that, or "
-            f"spell it with detach(), or do it to the gradients in JAX. {_ANYWAY}"
-        )
-        faults.append(Fault("gradient", message, list(dict.fromkeys(wrong_gradients))))
-    return faults
+        return Fault(None, message)
+    return None
+
+
+def _gradient_fault(judge: "_Judge") -> Fault | None:
+    if judge.expected[0].gradients and not judge.run.calls[0].gradients:
+        return _unchecked("torch cannot differentiate the exported graph")
+    if not (names := judge.wrong_in_good_calls("gradients")):
+        return None
+    message = (
+        f"The gradients of {_listed(names)} would differ from torch's, so taking them is refused. "
+        "Export drops backward hooks, the backward of an autograd.Function, no_grad inside "
+        "autocast, and what a write under no_grad or through .data does to a gradient. Remove "
+        f"that, or spell it with detach(), or do it to the gradients in JAX. {_ANYWAY}"
+    )
+    return Fault("gradient", message, names)
 
 
 class _Judge:
@@ -168,6 +173,17 @@ class _Judge:
     def nudged(self) -> list[GraphRun]:
         # Both ways, so that an input next to a kink crosses it in one of them.
         return [GraphRun(self.program, _nudged(self.trial, s)) for s in (self.nudge, -self.nudge)]
+
+    @functools.cached_property
+    def good_calls(self) -> int:
+        """How many calls give the right output, before one does not."""
+        count = len(self.expected)
+        return next((call for call in range(count) if self.wrong("outputs", call)), count)
+
+    def wrong_in_good_calls(self, stage: str) -> list[str]:
+        """After a wrong output all else differs too, which says nothing more."""
+        names = (name for call in range(self.good_calls) for name in self.wrong(stage, call))
+        return list(dict.fromkeys(names))
 
     def wrong(self, stage: str, call: int) -> list[str]:
         """The names of the outputs, gradients or buffers that are not the module's."""
@@ -246,7 +262,6 @@ def _largest(x: torch.Tensor) -> float:
 
 
 def _listed(names: Sequence[str]) -> str:
-    names = list(dict.fromkeys(names))
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 

@@ -42,7 +42,8 @@ class Tape(TorchFunctionMode):
                 x.grad = None
             if pairs:
                 # Part of the graph may be the user's, or serve the module's next call.
-                torch.autograd.backward(*zip(*pairs, strict=True), retain_graph=True)
+                ends, seeds = zip(*pairs, strict=True)
+                torch.autograd.backward(ends, seeds, retain_graph=True)
             return {
                 name: torch.zeros_like(x) if x.grad is None else x.grad.to_dense()
                 for name, x in sources.items()

@@ -61,7 +61,7 @@ class ModuleRun:
         numbers = []
         with sandboxed((module, example)), torch.enable_grad(), _no_optimizer_steps():
             start = random_state()
-            parameters = dict(module.named_parameters())
+            parameters: Tensors = dict(module.named_parameters())
             for name, x in parameters.items():
                 x.data.copy_(trial.parameters[name])
                 x.requires_grad_(is_inexact(x))

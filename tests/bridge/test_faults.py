@@ -173,6 +173,14 @@ def rounded_unseen(net, x):
     return net.b(hidden)
 
 
+def scaled_in_autocast(net, x):
+    with torch.autocast("cpu"):
+        hidden = net.a(x)
+        with torch.no_grad():
+            largest = hidden.abs().max()
+        return net.b(hidden / largest).float()
+
+
 def halve_grad(parameter):
     parameter.grad /= 2
 
@@ -199,6 +207,11 @@ def test_a_gradient_that_export_changes_is_refused(change):
         gradients(apply, params)
     np.testing.assert_array_equal(jax.jit(apply)(params, X.numpy()), net(X).detach())
     assert not compare(net, apply, X, params=params)
+
+
+def test_no_grad_inside_autocast_is_refused():
+    with pytest.warns(UserWarning, match="gradients of .*inside autocast"):
+        module_to_jax(Net(scaled_in_autocast), X)
 
 
 def test_compare_sees_a_hook_by_itself_and_other_gradients_stay():

@@ -98,7 +98,7 @@ def _search(
 ) -> Array:
     dtype = common_dtype(edges, x)
     edges = edges if sorter is None else jnp.take_along_axis(edges, sorter, -1)
-    search = functools.partial(jnp.searchsorted, side=side or ("right" if right else "left"))
+    search: Rule = functools.partial(jnp.searchsorted, side=side or ("right" if right else "left"))
     if edges.ndim > 1:  # Each row has its own edges.
         search = jnp.vectorize(search, signature="(n),(m)->(m)")
     return search(cast(edges, dtype), cast(x, dtype))

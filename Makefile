@@ -12,7 +12,7 @@ UV_INSTALL = $(UV) pip install -q --python $(@D) $(addprefix --find-links=,$(PIP
 INSTALL = $(if $(UV),$(UV_INSTALL),$(@D)/bin/pip install -q --no-compile)
 PYTEST = pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo dev test test-newest lint api bench bench-compilers check-compilers
+.PHONY: demo dev test test-newest lint api bench bench-compilers check-compilers device-check
 
 demo: $(VENV)/.has-roundel
 	$(VENV)/bin/roundel train $(ARGS)
@@ -54,6 +54,10 @@ bench-compilers: dev
 
 check-compilers: dev
 	benchmarks/deviceless tpu $(VENV)/bin/python -m benchmarks.compilers --quick
+
+# With the packages that PYTHON already has: it installs nothing.
+device-check:
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m benchmarks.device_check $(ARGS)
 
 $(VENV)/pyvenv.cfg $(PEERS)/pyvenv.cfg:
 	$(PYTHON) -m venv $(@D)

@@ -92,7 +92,7 @@ def sections(reused: Run, default: Run) -> dict[str, str]:
     """The text for each marked place of the page."""
     return {
         "setting": _setting(reused, default),
-        "targets": _table(
+        "targets": table(
             ("ratio", "target", "aim", "reused pages", "default allocator"),
             (
                 (t.work, t.stated, t.aim or "", t.measured(reused), t.measured(default))
@@ -103,11 +103,11 @@ def sections(reused: Run, default: Run) -> dict[str, str]:
         "quantizers, default allocator": _quantizers(default),
         "steps": _steps(reused, default),
         "shapes": _shapes(reused),
-        "codes": _table(
+        "codes": table(
             ("format", "multiply", "`encode`", "`decode`"),
             ((f"`{f}`", *map(_ms, rivals.values())) for f, rivals in reused["codes"].items()),
         ),
-        "leaves": _table(
+        "leaves": table(
             ("leaves", "by", "step", "first call, s", "peak, MiB"),
             (
                 (leaves, _step_name("Adam step", name), _ms(timing), *_costs(timing))
@@ -158,7 +158,7 @@ def _quantizers(run: Run) -> str:
         return *ours, peers(True), f"{speed_up:.2f}" if speed_up else "", peers(False)
 
     header = "format", "multiply", "roundel", "ratio", "compiled peers", "speed-up", "eager peers"
-    return _table(header, (row(*item) for item in run["quantizers"].items()))
+    return table(header, (row(*item) for item in run["quantizers"].items()))
 
 
 def _steps(reused: Run, default: Run) -> str:
@@ -168,7 +168,7 @@ def _steps(reused: Run, default: Run) -> str:
 
     rows = (row(work, *item) for work, each in reused["steps"].items() for item in each.items())
     header = "work", "by", "reused pages", "default allocator", "first call, s", "peak, MiB"
-    return _table(header, rows)
+    return table(header, rows)
 
 
 def _shapes(run: Run) -> str:
@@ -181,7 +181,7 @@ def _shapes(run: Run) -> str:
 
     header = ["work", "first call, s", "peak, MiB", "ragged, in multiplies"]
     header += ["time at ten times the rows", "memory at ten times"]
-    return _table(header, (row(*item) for item in run["growth"].items()))
+    return table(header, (row(*item) for item in run["growth"].items()))
 
 
 def _peer_times(rivals: Rivals, compiled: bool) -> dict[str, float]:
@@ -211,7 +211,7 @@ def _costs(timing: Any) -> tuple[str, str]:
     return f"{timing['first_call'] / 1e3:.1f}", f"{timing['peak_mib']:.0f}"
 
 
-def _table(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:
+def table(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:
     names = list(header)
     lines = ["| " + " | ".join(map(str, cells)) + " |" for cells in (names, *rows)]
     return "\n".join([lines[0], "|---" * len(names) + "|", *lines[1:]])

@@ -110,6 +110,9 @@ def _training_steps(batch: int, width: int, hidden: int) -> Results:
         with jax.default_matmul_precision("highest"):
             return model.apply(params, x)
 
+    def in_bfloat16(params: Any, x: jax.Array, _: jax.Array) -> Any:
+        return model.apply(*optax.tree.cast((params, x), jnp.bfloat16))
+
     def under(recipe: rd.Recipe) -> Callable[..., jax.Array]:
         quantized = rd.quantize_matmuls(model.apply, recipe)
         return lambda params, x, key: quantized(params, x, rounding_key=key)
@@ -123,6 +126,7 @@ def _training_steps(batch: int, width: int, hidden: int) -> Results:
 
     ours = {
         "limit": jax_step(in_float32),
+        "bfloat16": jax_step(in_bfloat16),
         "HBFP8": jax_step(under(rd.Recipe.hbfp()), _shadowed(adam)),
         "int8": jax_step(under(rd.Recipe.int8())),
     }

@@ -2,6 +2,8 @@
 
 import copy
 import json
+import os
+import runpy
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +16,11 @@ from flax import linen, nnx
 from torch import nn
 from typer.testing import CliRunner
 
+import roundel as rd
+from roundel.arrays import exact
 from roundel.cli.parity import parity
 from torch_bridge import compare, compare_training, module_to_jax, weights_to_flax
-from torch_bridge.parity import suite
+from torch_bridge.parity import devices, schedules, suite
 from torch_bridge.parity.devices import pick_devices
 from torch_bridge.parity.report import difference
 
@@ -25,6 +29,53 @@ from torch_bridge.parity.report import difference
 @pytest.mark.parametrize("name", suite.checks())
 def test_the_suite_agrees(name):
     suite.checks()[name](pick_devices().name).check()
+
+
+def one_place_off(quotient):
+    """As a GPU divides: a quarter of the quotients are a float too high or too low."""
+    shift = np.random.default_rng(0).choice([-1, 0, 1], quotient.shape, p=[1 / 8, 3 / 4, 1 / 8])
+    moved = exact.from_bits(exact.to_bits(quotient) + shift.astype(np.int32))
+    return jnp.where(quotient == 0, quotient, moved)
+
+
+def test_a_division_that_is_one_place_off_is_caught(monkeypatch):
+    def is_caught(name, of_scales):
+        def divide(a, b):
+            # An element's divisor is its scale, and a scale's is a number.
+            quotient = right(a, b)
+            return one_place_off(quotient) if isinstance(b, int | float) == of_scales else quotient
+
+        monkeypatch.setattr(exact, "divide", divide)
+        jax.clear_caches()
+        return not suite.checks()[f"quantize/{name}"]("cpu")
+
+    right = exact.divide
+    try:
+        assert is_caught("nvfp4", of_scales=False)
+        assert is_caught("int4-g64", of_scales=False)
+        assert is_caught("int8-channel-absmax", of_scales=True)
+    finally:
+        jax.clear_caches()
+
+
+def test_a_fixed_point_division_that_is_one_place_off_is_caught(monkeypatch):
+    def divide(a, b, format):
+        return rd.quantize(one_place_off(exact.divide(a, b)), format)
+
+    monkeypatch.setattr(rd.fixed_point, "divide", divide)
+    assert not suite.checks()["fixed_point/divide"]("cpu")
+
+
+def test_schedules_that_differ_in_one_bit_are_caught():
+    zeros = iter([0.0, -0.0])
+    assert not schedules.check(lambda x: jnp.full(2, next(zeros)), "cpu")
+
+
+@pytest.mark.parametrize(("given", "used"), [({}, "false"), ({"PREALLOCATE": "true"}, "true")])
+def test_jax_leaves_gpu_memory_to_torch_unless_told_otherwise(monkeypatch, given, used):
+    monkeypatch.setattr(os, "environ", {f"XLA_PYTHON_CLIENT_{k}": v for k, v in given.items()})
+    runpy.run_path(devices.__file__)
+    assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == used
 
 
 @pytest.fixture
@@ -177,6 +228,17 @@ def test_the_command_fails_on_a_mismatch(monkeypatch):
     result = run("--only", "bfp8")
     assert result.exit_code == 1
     assert "DIFFERS" in result.output
+
+
+def test_a_check_that_raises_does_not_hide_the_next(monkeypatch, tmp_path):
+    def lacking(device):
+        raise NotImplementedError("no such kernel")
+
+    agreeing = {"b": lambda device: compare(torch.neg, jnp.negative, torch.ones(1))}
+    monkeypatch.setattr(suite, "checks", lambda: {"a": lacking} | agreeing)
+    assert run("--json", str(tmp_path / "parity.json")).exit_code == 1
+    first, second = json.loads((tmp_path / "parity.json").read_text())["checks"][:2]
+    assert "no such kernel" in first["error"] and not first["ok"] and second["ok"]
 
 
 def test_the_command_refuses_what_it_cannot_run():

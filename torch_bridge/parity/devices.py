@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,10 @@ import jax
 import torch
 
 from torch_bridge.tensors import is_array, map_leaves, to_jax, to_torch
+
+# JAX would take 75% of a GPU's memory and leave torch the rest. It reads this when it makes its
+# first array, which is usually well before a comparison.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 @dataclasses.dataclass(frozen=True)

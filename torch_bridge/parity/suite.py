@@ -13,12 +13,15 @@ from torch.nn import functional
 
 from roundel.arrays.quantize import quantize
 from roundel.formats.scaled import HBFP
+from roundel.ops import fixed_point
 from roundel.ops.conv import conv_general_dilated
 from roundel.ops.dot import dot_general
 from roundel.ops.recipe import Recipe
 from roundel.optim.grid import with_shadow
 from roundel.rounding import nearest, stochastic
 from torch_bridge import reference
+from torch_bridge.parity import schedules
+from torch_bridge.parity.boundaries import tied_quotients, with_boundaries
 from torch_bridge.parity.compare import compare
 from torch_bridge.parity.report import ParityReport
 from torch_bridge.parity.training import compare_training
@@ -40,6 +43,11 @@ def checks() -> dict[str, Check]:
     listed: dict[str, Check] = {
         **{f"quantize/{name}": functools.partial(_quantizer, name) for name in FORMATS},
         "quantize/stochastic": _stochastic,
+        "fixed_point/divide": _divide,
+        **{
+            f"schedule/{name}": functools.partial(schedules.check, work)
+            for name, work in schedules.WORK.items()
+        },
         "hbfp/linear": _hbfp_linear,
         "hbfp/convolution": _hbfp_convolution,
         "hbfp/shadow": _shadow,
@@ -68,7 +76,16 @@ def _hard_values() -> torch.Tensor:
 
 def _quantizer(format: str, device: str) -> ParityReport:
     ours, theirs = (functools.partial(f, format=format) for f in (quantize, reference.quantize))
-    return compare(theirs, ours, _hard_values(), gradients=False, tolerance=0, device=device)
+    x = with_boundaries(_hard_values(), format)
+    return compare(theirs, ours, x, gradients=False, tolerance=0, device=device)
+
+
+def _divide(device: str) -> ParityReport:
+    def theirs(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        return reference.quantize((a.double() / b.double()).float(), "fixed8.4")
+
+    ours = functools.partial(fixed_point.divide, format="fixed8.4")
+    return compare(theirs, ours, tied_quotients(2**-4), gradients=False, tolerance=0, device=device)
 
 
 def _stochastic(device: str) -> ParityReport:

@@ -4,6 +4,8 @@ import contextlib
 import importlib.metadata
 import json
 import platform
+import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -49,25 +51,35 @@ def parity(
     console, versions = Console(highlight=False, markup=False), _versions()
     console.print(", ".join(f"{name} {version}" for name, version in versions.items()))
     results: list[dict[str, Any]] = []
+    total = len(chosen) * len(checks)
     for pair in chosen:
         table = Table("check", "absolute", "relative", "ulps", "allowed", "result", box=None)
         for name, check in checks.items():
             with console.status(f"{name} on {pair.name}"):
-                report = check(pair.name)
-            errors = [report.largest(kind) for kind in ("absolute", "relative", "ulps")]
-            verdict = "ok" if report else f"DIFFERS at {report.first_divergence}"
-            table.add_row(
-                name, *(f"{number:.2g}" for number in [*errors, report.tolerance]), verdict
-            )
-            results.append({"check": name, **report.to_dict()})
+                cells, result = _outcome(check, pair)
+            table.add_row(name, *cells)
+            results.append({"check": name, **result})
+            agreed = sum(result["ok"] for result in results)
+            if json_path is not None:  # Each time, so that a run that is stopped leaves its work.
+                summary = {"version": _JSON_VERSION, "ok": agreed == total, "versions": versions}
+                json_path.write_text(json.dumps({**summary, "checks": results}, indent=1) + "\n")
         console.print(f"\n{pair}", table)
-    failed = sum(not result["ok"] for result in results)
-    console.print(f"\n{len(results) - failed} of {len(results)} checks agree.")
-    if json_path is not None:
-        summary = {"version": _JSON_VERSION, "ok": not failed, "versions": versions}
-        json_path.write_text(json.dumps({**summary, "checks": results}, indent=1) + "\n")
-    if failed:
+    console.print(f"\n{agreed} of {total} checks agree.")
+    if agreed < total:
         raise typer.Exit(1)
+
+
+def _outcome(check: Callable[[str], Any], pair: Any) -> tuple[list[str], dict[str, Any]]:
+    """A check's cells in the table, and its entry in the file."""
+    try:
+        report = check(pair.name)
+    except Exception as error:  # noqa: BLE001  What a device cannot run must not hide the rest.
+        traceback.print_exc()
+        result = {"ok": False, "error": repr(error), "device": str(pair), "differences": []}
+        return ["", "", "", "", f"FAILED with {type(error).__name__}"], result
+    errors = [report.largest(kind) for kind in ("absolute", "relative", "ulps")]
+    verdict = "ok" if report else f"DIFFERS at {report.first_divergence}"
+    return [*(f"{number:.2g}" for number in [*errors, report.tolerance]), verdict], report.to_dict()
 
 
 def _versions() -> dict[str, str]:

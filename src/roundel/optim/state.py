@@ -193,8 +193,8 @@ def _find_roles(
 def _heeding_rules(rules: QuantizerRules, names: list[str], roles: list[Any]) -> list[Any]:
     """A rule that decides only buffers that would be spared, such as `z`, asks to round them."""
     deciders = [rules.first_match(name) for name in names]
-    general = {i for i, (pattern, _) in enumerate(rules.pairs) if pattern == "*"}
-    general |= {i for i, role in zip(deciders, roles, strict=True) if role is not Role.EXACT}
+    general = {i for i, role in zip(deciders, roles, strict=True) if role is not Role.EXACT}
+    general.update(i for i, (pattern, _) in enumerate(rules.pairs) if pattern == "*")
     return [r if i in general else Role.MOMENTUM for i, r in zip(deciders, roles, strict=True)]
 
 

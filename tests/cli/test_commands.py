@@ -44,6 +44,7 @@ def runs(folder):
     return {run.pop("format"): run for run in written["runs"]}
 
 
+@pytest.mark.optimized
 def test_train_reports_each_format_and_resumes_to_the_same_bits(roundel, tmp_path, monkeypatch):
     (tmp_path / "run.yaml").write_text(
         "n_epochs: 8\nbatch_per_epoch: 5\ninit_lr: 2e-2\nema_decay: .5"

@@ -70,6 +70,7 @@ def test_nearest_is_plain_encoding_and_needs_no_data():
     assert set(plan(MODEL, 4, FORMAT)) == set(expected)
 
 
+@pytest.mark.optimized
 def test_the_errors_are_those_of_the_returned_weights(unbroken):
     exact = ours = plain = MODEL.embed(HELD_OUT)
     run = jax.jit(toy.sequential)
@@ -84,6 +85,7 @@ def test_the_errors_are_those_of_the_returned_weights(unbroken):
 
 # In the probe, before each block is stored, and early and late in the whole-model stage.
 @pytest.mark.parametrize("room", [3, 4, 5, 6, 9, 13])
+@pytest.mark.optimized
 def test_a_resumed_run_has_the_bits_of_an_unbroken_one(unbroken, tmp_path, room):
     store, shown = Disk(tmp_path, room), []
     with pytest.raises(OSError, match="No space"):

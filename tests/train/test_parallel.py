@@ -30,11 +30,7 @@ FILES = {
     "run.toml": "n_epochs = 40\nbatch_per_epoch = 1\ninit_lr = 0.2",
 }
 RUN = "train text --config run.toml --batch-size 4 -f hbfp8 --out"
-ONE_DEVICE = {
-    "JAX_PLATFORMS": "cpu",
-    "JAX_NUM_CPU_DEVICES": "1",
-    "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",  # Compiling is most of the time.
-}
+ONE_DEVICE = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
 
 
 @pytest.fixture(autouse=True)
@@ -82,6 +78,7 @@ def in_two_processes(folders, lines):
     return printed
 
 
+@pytest.mark.optimized
 def test_a_run_moves_from_four_devices_to_two_processes_and_back(tmp_path, monkeypatch):
     assert status_of(f"{RUN} alone") == 0
     save, held = Checkpoints.save, {}
@@ -157,6 +154,7 @@ def test_bad_options_are_one_line(options, message, capsys, monkeypatch):
     assert message in printed
 
 
+@pytest.mark.optimized
 def test_the_transformer_trains_fully_sharded_as_on_one_device():
     corpus, model = Corpus.of(FILES["text"], CONTEXT), Transformer(width=8, depth=1)
     experiment = Experiment(corpus, default_config(3), batch_size=4, model=model)

@@ -57,6 +57,7 @@ def names(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
+@pytest.mark.optimized
 def test_a_run_stopped_again_and_again_resumes_to_the_same_bits(run, tmp_path, monkeypatch):
     monkeypatch.setattr(writing, "_BATCH_TOKENS", 8 * tiny.LENGTH)
     unbroken = Saves(monkeypatch)

@@ -15,8 +15,11 @@ Program: TypeAlias = tuple[Callable[..., Any], tuple[Any, ...]]
 FORMAT = rd.Int(3, 64)
 
 
-def programs(width: int = 1024) -> dict[str, Program]:
-    """Each function with its abstract arguments, for a block of this width."""
+def programs(width: int = 128) -> dict[str, Program]:
+    """Each function with its abstract arguments, for a block of this width.
+
+    A TPU's compiler is slow on the factoring of a wide Hessian, so the default is narrow.
+    """
     params = {name: _array(*shape) for name, shape in block_shapes(width).items()}
     samples, key = _array(16, width // 4, width), jax.ShapeDtypeStruct((2,), jnp.uint32)
     config = rd.RoundingConfig(start="gptq", precision="bfloat16")

@@ -11,6 +11,7 @@ import optax
 from flax import nnx, struct
 from jaxtyping import Array
 
+from roundel.arrays.backends import cpu
 from roundel.arrays.qarray import decode, is_qarray
 from roundel.formats.scaled import BFP, Block
 from roundel.optim import leafwise, shadow_check, shadow_rounding
@@ -95,6 +96,8 @@ def shadow(
             structure,
             [old if new is None else new for old, new in zip(offsets, moved, strict=True)],
         )
+        # The new offsets read the parameters, which the updates will overwrite.
+        updates = _after(updates, moved)
         return updates, ShadowState(offset, state.noise._replace(steps=steps).advance(), own)
 
     return optax.with_extra_args_support(optax.GradientTransformation(init, update))
@@ -196,6 +199,13 @@ def _offsets_for(leaves: dict[str, Any], state: ShadowState) -> dict[str, Any]:
 
     held = _held_for(leaves, state.offset)
     return {name: x for name, x in held.items() if x is not None or is_left_out(name)}
+
+
+def _after(updates: Any, offsets: list[Array | None]) -> Any:
+    leaves, structure = jax.tree.flatten(updates)
+    if len(leaves) != len(offsets):  # Some leaves have no gradient.
+        return updates
+    return jax.tree.unflatten(structure, map(cpu.after, leaves, offsets))
 
 
 def _keys(state: ShadowState, leaves: int) -> list[Array]:

@@ -11,8 +11,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from roundel.arrays import fusion
+from roundel.arrays import fusion, grid
+from roundel.arrays.backends import cpu
+from roundel.arrays.blocking import Blocking
 from roundel.arrays.quantize import Quantizer
+from roundel.arrays.scales import fit_scales
+from roundel.formats.scaled import ScaledFormat
 from roundel.optim.leafwise import carrier, round_for, widen
 
 Pair: TypeAlias = tuple[Quantizer, Any]
@@ -26,7 +30,7 @@ def narrow_value(pair: Pair, weight: Weight, narrow_key: Array, wide_key: Array)
     param, offset = weight
     if _share_a_kernel(pair):
         return _both(pair, widen(param), offset, narrow_key, wide_key)[0].astype(param.dtype)
-    return pair[0](widen(param) + offset, narrow_key).astype(param.dtype)
+    return _of_sum(pair[0], widen(param), offset, narrow_key).astype(param.dtype)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -34,12 +38,36 @@ def next_offset(pair: Pair, weight: Weight, narrow_key: Array, wide_key: Array) 
     param, offset = weight
     if _share_a_kernel(pair):
         return _both(pair, param, offset, narrow_key, wide_key)[1]
-    return pair[1](param + offset, wide_key) - param
+    return _of_sum(pair[1], param, offset, wide_key) - param
+
+
+def _is_plain(quantizer: Quantizer | None) -> bool:
+    return type(quantizer) is Quantizer and quantizer.gradient == "straight"
 
 
 def _share_a_kernel(pair: Pair) -> bool:
-    plain = all(type(each) is Quantizer and each.gradient == "straight" for each in pair)
-    return plain and fusion.uses_kernels()
+    return all(map(_is_plain, pair)) and fusion.uses_kernels()
+
+
+def _of_sum(quantizer: Quantizer, param: Array, offset: Array, key: Array) -> Array:
+    is_scaled = isinstance(quantizer.format, ScaledFormat)
+    if _is_plain(quantizer) and is_scaled and cpu.suits_cpu_loops(param):
+        return _adding_twice(quantizer, param, offset, key)
+    return quantizer(param + offset, key)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _adding_twice(quantizer: Any, param: Array, offset: Array, key: Array) -> Array:
+    """Once for the blocks' maxima and once to round, so that a CPU never stores the sum."""
+    format, axis = quantizer.format, quantizer.axis
+    scales = fit_scales(format, param + cpu.again(offset), Blocking.of(format, param.shape, axis))
+    elements = grid.snap(param + offset, format, quantizer.rounding, key, axis, scales).elements
+    return grid.values_of(elements, scales, format, axis, param.dtype)
+
+
+@_adding_twice.defjvp
+def _pass_tangents(quantizer: Quantizer, primals: Any, tangents: Any) -> Any:
+    return _adding_twice(quantizer, *primals), tangents[0] + tangents[1]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -58,6 +58,24 @@ def barrier(x: Array) -> Array:
     return lax.optimization_barrier(x) if is_chosen() else x
 
 
+def again(x: Array) -> Array:
+    """`x`, as an operand that XLA takes for another, so that what is made of it is made again.
+
+    XLA stores a sum that two kernels read. Adding twice costs less than that.
+    """
+    return x * barrier(jnp.ones((), x.dtype))
+
+
+def after(x: Array, earlier: Array | None) -> Array:
+    """`x`, once `earlier` is computed.
+
+    XLA copies a donated array unless all that reads it must come before what overwrites it.
+    """
+    if not (isinstance(earlier, jax.core.Tracer) and suits_cpu_loops(earlier)):
+        return x
+    return jnp.where(barrier(jnp.array(False)), earlier.ravel()[0].astype(x.dtype), x)
+
+
 def unseen(number: int) -> Array:
     """`number`, as an argument of the kernel that reads it, and not as a part of its code.
 

@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array
 
 from roundel.arrays import fusion, grid, noise
+from roundel.arrays.backends import cpu
 from roundel.arrays.blocking import Blocking
 from roundel.arrays.quantize import Quantizer
 from roundel.arrays.scales import has_outer_scale, split_outer_scale
@@ -32,8 +33,8 @@ class Use(NamedTuple):
     def rotated(self, x: Array) -> Array:
         return rotate(x, self.runs, self.hadamard) if self.hadamard and self.runs else x
 
-    def key(self, key: Array | None) -> Array | None:
-        return None if key is None else noise.fold(key, self.stream)
+    def key(self, keys: Array | None) -> Array | None:
+        return None if keys is None else cpu.row(keys, self.stream)
 
 
 class Copy(NamedTuple):
@@ -47,22 +48,27 @@ class Copy(NamedTuple):
         return self.codes if self.scale is None else self.codes.astype(jnp.float32) * self.scale
 
 
+def stream_keys(key: Array | None) -> Array | None:
+    """A key for each operand of each of a product's three passes."""
+    return None if key is None else noise.folds(key, 6)
+
+
 def can_be_narrow(quantizer: Quantizer) -> bool:
     return quantizer.format.exact_in_bfloat16 or has_outer_scale(quantizer.format)
 
 
-def copies(x: Array, uses: Sequence[Use | None], key: Array | None, layouts: Layouts) -> list[Any]:
+def copies(x: Array, uses: Sequence[Use | None], keys: Array | None, layouts: Layouts) -> list[Any]:
     """A `Copy` for each use, or None for None. Those that round share their reading of `x`."""
     rounding = tuple(use for use in uses if use and use.quantizer)
-    rounded = iter(_rounded(rounding, layouts, x, key) if rounding else ())
+    rounded = iter(_rounded(rounding, layouts, x, keys) if rounding else ())
     return [use and (next(rounded) if use.quantizer else Copy(use.rotated(x))) for use in uses]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _straight_through(
-    uses: tuple[Use, ...], layouts: Layouts, x: Array, key: Array | None
+    uses: tuple[Use, ...], layouts: Layouts, x: Array, keys: Array | None
 ) -> list[Copy]:
-    rounded = fusion.together(lambda: [_round(use, x, use.key(key)) for use in uses], layouts)
+    rounded = fusion.together(lambda: [_round(use, x, use.key(keys)) for use in uses], layouts)
     # Computed once and kept narrow, not fused into each product that reads it.
     return [copy._replace(codes=lax.optimization_barrier(copy.codes)) for copy in rounded]
 

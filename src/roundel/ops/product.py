@@ -19,7 +19,7 @@ from roundel.arrays.sharding import Layouts, compiler_sharded, layouts_of
 from roundel.formats.base import Format
 from roundel.formats.scaled import ScaledFormat
 from roundel.ops.hardware import CPU_HAS_BFLOAT16
-from roundel.ops.operands import Copy, Use, can_be_narrow, copies
+from roundel.ops.operands import Copy, Use, can_be_narrow, copies, stream_keys
 from roundel.ops.recipe import Pass, Recipe
 
 FORWARD, INPUT_GRAD, WEIGHT_GRAD = range(3)
@@ -84,11 +84,13 @@ def prepare(
     quantize: Callable[[Quantizer, Array, Array | None], Array] | None = None,
 ) -> list[Array]:
     """The values of a pass's two operands. `quantize` can watch each quantizer work."""
-    prepared = []
+    prepared, keys = [], stream_keys(key)
     for use, x in zip(_uses(operation, stage, spec), operands, strict=True):
         x = use.rotated(x)
         if use.quantizer:
-            x = (quantize or Quantizer.__call__)(use.quantizer, x.astype(jnp.float32), use.key(key))
+            x = (quantize or Quantizer.__call__)(
+                use.quantizer, x.astype(jnp.float32), use.key(keys)
+            )
             x = x.astype(jnp.bfloat16) if use.quantizer.format.exact_in_bfloat16 else x
             x = lax.optimization_barrier(x)
         prepared.append(x)
@@ -164,27 +166,27 @@ def _compute(operation: Bilinear, stage: int, left: Array, right: Array) -> Arra
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _product(plan: _Plan, input: Array, weight: Array, key: Array | None) -> Array:
+def _product(plan: _Plan, input: Array, weight: Array, keys: Array | None) -> Array:
     sides = zip((input, weight), plan.uses(FORWARD), strict=True)
-    used = [copies(x, [use], key, plan.layouts)[0] for x, use in sides]
+    used = [copies(x, [use], keys, plan.layouts)[0] for x, use in sides]
     return _multiply(plan.operation, FORWARD, *used).astype(plan.dtypes[2])
 
 
-def _forward(plan: _Plan, input: Array, weight: Array, key: Array | None) -> tuple[Array, Any]:
+def _forward(plan: _Plan, input: Array, weight: Array, keys: Array | None) -> tuple[Array, Any]:
     """The backward passes' copies are made now: the operand is read once, and saved narrow."""
     input_uses = plan.uses(FORWARD)[0], plan.uses(WEIGHT_GRAD)[1]
     weight_uses = plan.uses(FORWARD)[1], plan.uses(INPUT_GRAD)[1]
-    used_input, later_input = copies(input, input_uses, key, plan.layouts)
-    used_weight, later_weight = copies(weight, weight_uses, key, plan.layouts)
+    used_input, later_input = copies(input, input_uses, keys, plan.layouts)
+    used_weight, later_weight = copies(weight, weight_uses, keys, plan.layouts)
     result = _multiply(plan.operation, FORWARD, used_input, used_weight)
-    saved = later_input or used_input, later_weight or used_weight, key
+    saved = later_input or used_input, later_weight or used_weight, keys
     return result.astype(plan.dtypes[2]), saved
 
 
 def _backward(plan: _Plan, saved: Any, cotangent: Array) -> tuple[Array, Array, None]:
-    input, weight, key = saved
+    input, weight, keys = saved
     uses = plan.uses(INPUT_GRAD)[0], plan.uses(WEIGHT_GRAD)[0]
-    first, second = copies(cotangent, uses, key, plan.layouts)
+    first, second = copies(cotangent, uses, keys, plan.layouts)
     return (
         _multiply(plan.operation, INPUT_GRAD, first, weight).astype(plan.dtypes[0]),
         _multiply(plan.operation, WEIGHT_GRAD, second or first, input).astype(plan.dtypes[1]),
@@ -193,7 +195,11 @@ def _backward(plan: _Plan, saved: Any, cotangent: Array) -> tuple[Array, Array, 
 
 
 _product.defvjp(_forward, _backward)
-_jitted = jax.jit(_product, static_argnums=0)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _jitted(plan: _Plan, input: Array, weight: Array, key: Array | None) -> Array:
+    return _product(plan, input, weight, stream_keys(key))
 
 
 def precision_for(x: Array) -> lax.Precision:

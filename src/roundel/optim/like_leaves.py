@@ -40,9 +40,9 @@ def map_leaves(
             stacked = jax.tree.map(lambda *xs: jnp.stack(xs), *members)
             rows = [table[np.array(indices)] for table in tables]
             stacked = jax.lax.map(lambda arguments, one=one: one(*arguments), (stacked, *rows))
-            found = _unstacked(stacked, len(members))
+            found = [cpu.row(stacked, number) for number in range(len(members))]
         else:
-            found = [one(leaves[i], *(cpu.row(table, i) for table in tables)) for i in indices]
+            found = [one(leaves[i], *cpu.row(tables, i)) for i in indices]
         for index, result in zip(indices, found, strict=True):
             results[index] = result
     return results
@@ -57,7 +57,3 @@ def _suits_a_loop(members: Sequence[Any]) -> bool:
 
     enough = len(members) >= _LEAST_IN_A_LOOP
     return enough and cpu.is_chosen() and all(map(suits, jax.tree.leaves(members[0])))
-
-
-def _unstacked(stacked: Any, count: int) -> list[Any]:
-    return [jax.tree.map(lambda x, n=n: cpu.row(x, n), stacked) for n in range(count)]

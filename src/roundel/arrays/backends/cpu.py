@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -79,12 +80,27 @@ def after(x: Array, earlier: Array | None) -> Array:
 def unseen(number: int) -> Array:
     """`number`, as an argument of the kernel that reads it, and not as a part of its code.
 
-    XLA compiles equal kernels once, so leaves or layers of one shape then share theirs. It would
-    build in a scalar, or a vector of equal values.
+    XLA compiles equal kernels once, so leaves or layers of one shape then share theirs.
     """
+    return barrier(_disguised(number))[0] if is_chosen() else jnp.uint32(number)
+
+
+def row(tables: Any, number: int) -> Any:
+    """Row `number` of each array in a pytree, by kernels that are the same for every number."""
     if not is_chosen():
-        return jnp.uint32(number)
-    return lax.optimization_barrier(np.array([number, ~np.uint32(number)], np.uint32))[0]
+        return jax.tree.map(lambda x: x[number], tables)
+    return _row(tables, _disguised(number))
+
+
+@jax.jit
+def _row(tables: Any, disguised: Array) -> Any:
+    number = lax.optimization_barrier(disguised)[0]
+    return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, number, keepdims=False), tables)
+
+
+def _disguised(number: int) -> Any:
+    """XLA would build in a scalar, or a vector of equal values."""
+    return np.array([number, ~np.uint32(number)], np.uint32)
 
 
 def spread(per_block: Array, blocking: Blocking) -> Array:
@@ -129,8 +145,3 @@ def _of_axis(keys: Array, axis: int) -> Array:
         # Whole registers first. Left alone, the compiler fills each lane with a load of its own.
         keys = lax.optimization_barrier(keys.reshape(*keys.shape[:axis], -1, lanes).max(axis))
     return keys.max(axis)
-
-
-def row(table: Array, number: int) -> Array:
-    """`table[number]`, by a kernel that is the same for every number."""
-    return lax.dynamic_index_in_dim(table, unseen(number), keepdims=False)

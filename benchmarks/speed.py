@@ -18,7 +18,7 @@ from benchmarks.timing import Timing, environment
 
 VERSION = 1
 _KEPT_BY_MALLOC = 3_500_000_000
-Part = enum.StrEnum("Part", "quantizers steps ragged codes leaves growth")
+Part = enum.StrEnum("Part", "quantizers steps ragged codes leaves deep growth")
 
 
 def main(
@@ -38,6 +38,7 @@ def main(
         "ragged": quantizers.ragged(side),
         "codes": quantizers.codes(side),
         "leaves": steps.small_leaves(leaves),
+        "deep": steps.deep_model(),
         "growth": itertools.chain(quantizers.growth(side), steps.growth(side)),
     }
     setting = environment("torch", "torchao", "qtorch", "qwix")

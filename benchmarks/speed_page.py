@@ -54,6 +54,18 @@ def _over(top: str, bottom: str, figure: str = "least") -> Callable[[str, Rivals
     return lambda _, rivals: rivals[top][figure] / rivals[bottom][figure] if top in rivals else None
 
 
+def _compiling(top: str, only: str | None = None) -> Callable[[str, Rivals], float | None]:
+    """A first call also runs the program once, so a later call's time is taken off."""
+
+    def ratio(work: str, rivals: Rivals) -> float | None:
+        if top not in rivals or only not in (None, work):
+            return None
+        own, limit = (rivals[by]["first_call"] - rivals[by]["least"] for by in (top, "limit"))
+        return own / limit
+
+    return ratio
+
+
 def _slower_rounding(_: str, rivals: Rivals) -> float:
     return max(rivals[name]["least"] for name in _OURS[1:]) / rivals["limit"]["least"]
 
@@ -82,6 +94,22 @@ TARGETS = (
         "`with_shadow(adam)` over `optax.adam`", "steps", _over("with_shadow", "limit"), 2.5, 1.3
     ),
     Target("whole HBFP8 step over float32", "steps", _over("HBFP8", "limit"), 1, 0.6, False, True),
+    Target(
+        "the README's chain over `optax.adam`",
+        "steps",
+        _over("bfp_shadow and narrow_params", "limit"),
+        2,
+    ),
+    Target(
+        "compiling `with_shadow` on 300 leaves, over Adam",
+        "leaves",
+        _compiling("with_shadow", "300"),
+        3,
+    ),
+    Target("compiling the HBFP8 step, over float32", "steps", _compiling("HBFP8"), 3),
+    Target(
+        "compiling a 30-layer model's HBFP8 gradient, over float32", "deep", _compiling("HBFP8"), 3
+    ),
     Target("speed-up over the fastest compiled peer", "quantizers", _speed_up, 1, 2, True),
     Target("time at ten times the size", "growth", _growth("least"), _ABOUT_TEN),
     Target("peak memory at ten times the size", "growth", _growth("peak_mib"), _ABOUT_TEN),

@@ -42,6 +42,30 @@ def small_leaves(count: int) -> Iterator[tuple[str, Results]]:
         yield str(leaves), {**time_in_turn(work)}
 
 
+def deep_model(layers: int = 30) -> Iterator[tuple[str, Results]]:
+    """The gradient of a narrow transformer from the bridge, for the sake of its first call."""
+    import torch
+
+    import torch_bridge
+
+    layer = functools.partial(torch.nn.TransformerEncoderLayer, 128, 4, 512, 0, batch_first=True)
+    module = torch.nn.Sequential(*(layer() for _ in range(layers)))
+    apply, params = torch_bridge.module_to_jax(module, (torch.randn(2, 64, 128),))
+
+    def loss(params: Any, x: jax.Array) -> jax.Array:
+        return jnp.mean(apply(params, x) ** 2)
+
+    def under_hbfp(params: Any, x: jax.Array, key: jax.Array) -> Any:
+        return jax.grad(rd.quantize_matmuls(loss, "hbfp8"))(params, x, rounding_key=key)
+
+    x, key = gaussian(2, 64, 128), jax.random.key(0)
+    work = {
+        "limit": Program(jax.grad(loss), params, x),
+        "HBFP8": Program(under_hbfp, params, x, key),
+    }
+    yield f"{layers} layers", {**time_in_turn(work, 3)}
+
+
 def _shadowed(tx: optax.GradientTransformation) -> optax.GradientTransformation:
     return rd.with_shadow(tx, NARROW, WIDE)
 

@@ -85,6 +85,12 @@ def test_ragged_edges_equal_numpy(rows, columns, block):
     np.testing.assert_array_equal(got, oracle.bfp(x, 5, block))
 
 
+def test_a_gpus_tiles_equal_numpy():
+    x = np.asarray(values(3, 90, 70))
+    with rd.schedule("plain"):
+        np.testing.assert_array_equal(rd.quantize(x, "bfp6-t40x24"), oracle.bfp(x, 5, (1, 40, 24)))
+
+
 def test_a_rounding_that_a_kernel_cannot_do_is_left_to_xla():
     def by_rows(position):
         return jnp.floor(position + jnp.cumsum(jnp.sign(position), 0) % 2)

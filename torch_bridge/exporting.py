@@ -35,8 +35,25 @@ def export(
         if any(_lacks_rule(node, rules) for node in program.graph.nodes):
             _detach_no_grad_regions(program)
             program = program.run_decompositions(_decompositions(rules))
+    _mend_lstm_states(program.graph)
     _check_supported(program, rules)
     return program
+
+
+def _mend_lstm_states(graph: Graph) -> None:
+    """Torch 2.11 traces an LSTM's final states with an axis too many, if the batch exceeds 1."""
+    for node in graph.find_nodes(op="call_function", target=aten.lstm.input):
+        output, *states = node.meta["val"]
+        if states[0].dim() == 3:
+            continue
+        node.meta["val"] = (output, *(state.squeeze(1) for state in states))
+        for item in node.users:
+            item.meta["val"] = node.meta["val"][item.args[1]]
+            if item.args[1] and any(user.op != "output" for user in item.users):
+                raise ValueError(
+                    f"Torch {torch.__version__} traces an LSTM's final state with a wrong shape, "
+                    "and this module computes with that state. Upgrade to torch 2.13."
+                )
 
 
 def last_users(graph: Graph, outputs: Sequence[Node]) -> dict[Node, Node | None]:

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import roundel as rd
-from torch_bridge import compare, faults, module_to_jax, to_jax
+from torch_bridge import compare, compare_training, faults, module_to_jax, to_jax
 
 X = torch.tensor([[1.0, -2], [0.5, 3], [2, 1], [-1, 0.25]])
 
@@ -207,6 +207,15 @@ def test_a_gradient_that_export_changes_is_refused(change):
         gradients(apply, params)
     np.testing.assert_array_equal(jax.jit(apply)(params, X.numpy()), net(X).detach())
     assert not compare(net, apply, X, params=params)
+
+
+@pytest.mark.parametrize("change", ["tensor", "accumulated"])
+def test_a_comparison_of_training_keeps_a_parameters_hooks(change):
+    net = Net()
+    GRADIENT_CHANGES[change](net)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    with pytest.warns(UserWarning, match="a.weight"), pytest.raises(ValueError, match="hooks"):
+        compare_training(net, optimizer, nn.functional.mse_loss, [(X, X)])
 
 
 def test_no_grad_inside_autocast_is_refused():

@@ -56,7 +56,9 @@ def compare_training(
         raise ValueError(
             "batches must give an (input, target) pair for each step, and at least one."
         )
+    originals = list(module.parameters())
     module, optimizer, torch_loss = copy.deepcopy((module, optimizer, _Loss(loss)))
+    _copy_hooks(originals, module.parameters())
     module.to(devices.torch_device), torch_loss.to(devices.torch_device)
     if isinstance(optimizer, torch.optim.Optimizer):
         optimizer.load_state_dict(optimizer.state_dict())  # Moves its state to the parameters.
@@ -101,3 +103,12 @@ def compare_training(
                 f"step {step}", expected, {"loss": got, **params, **buffers}, tolerance
             )
     return ParityReport(tuple(rows), tolerance, str(devices))
+
+
+def _copy_hooks(originals: Iterable[torch.Tensor], copies: Iterable[torch.Tensor]) -> None:
+    """A deep copy of a parameter lacks them, and would train as JAX does but torch does not."""
+    for original, copied in zip(originals, copies, strict=True):
+        for hook in (original._backward_hooks or {}).values():
+            copied.register_hook(hook)
+        for hook in (original._post_accumulate_grad_hooks or {}).values():
+            copied.register_post_accumulate_grad_hook(hook)

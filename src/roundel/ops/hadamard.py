@@ -46,7 +46,8 @@ def _sylvester(row: Array, column: Array, size: int) -> Array:
 
 
 def _times_sylvester(x: Array, axis: int, size: int) -> Array:
-    return _times(x, axis, _sylvester(*jnp.indices((size, size)), size))
+    index = jnp.arange(size, dtype=jnp.int32)
+    return _times(x, axis, _sylvester(index[:, None], index, size))
 
 
 def _times(x: Array, axis: int, matrix: Array | np.ndarray) -> Array:

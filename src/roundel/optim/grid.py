@@ -16,6 +16,7 @@ from roundel.optim.gradients import check_optimizer
 from roundel.optim.leafwise import STOCHASTIC, FormatOrRules, NoiseState, QuantizerRules, widen
 from roundel.optim.like_leaves import map_leaves
 from roundel.rounding import Rounding
+from roundel.rules import as_rules
 
 _GRADIENT_STREAM, _WEIGHT_STREAM = 1, 2
 _NARROW, _WIDE = 0, 1
@@ -116,13 +117,11 @@ def _owning_the_step(
 
     def landings(params: Any) -> list[_Landing | None]:
         """Each leaf's; None for one that is left in float."""
-        if wide_rules is None:
-            pairs = [(narrow, None) for narrow in leafwise.leaf_quantizers(narrow_rules, params)]
-        else:
-            pairs = leafwise.shadow_quantizers(narrow_rules, wide_rules, params)
+        rules = as_rules([("*", None)]) if wide_rules is None else wide_rules
+        pairs = leafwise.shadow_quantizers(narrow_rules, rules, params)
         dtypes = map(jnp.result_type, jax.tree.leaves(params))
         return [
-            narrow and _Landing(narrow, leafwise.carrier(narrow.format, dtype), wide)
+            _Landing(narrow, leafwise.carrier(narrow.format, dtype), wide) if narrow else None
             for (narrow, wide), dtype in zip(pairs, dtypes, strict=True)
         ]
 

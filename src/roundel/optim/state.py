@@ -82,9 +82,9 @@ def quantize_state(
             roles = _find_roles(inner, params, state, named)
         chosen = _heeding_rules(rules, leaf_names(named_buffers), [roles[i] for i in places])
 
-        plans = [q and (q, role) for q, role in zip(quantizers, chosen, strict=True)]
+        plans = [(q, role) if q else None for q, role in zip(quantizers, chosen, strict=True)]
         values, keys = [leaves[i] for i in places], noise.keys(len(places))
-        stored = map_leaves(lambda plan, x, key: encode_buffer(*plan, x, key), plans, values, keys)
+        stored = map_leaves(lambda plan, *rest: encode_buffer(*plan, *rest), plans, values, keys)
         for i, buffer in zip(places, stored, strict=True):
             leaves[i] = leaves[i] if buffer is None else buffer
         return QuantizedState(jax.tree.unflatten(structure, leaves), noise.advance())
@@ -193,7 +193,9 @@ def _find_roles(
 def _heeding_rules(rules: QuantizerRules, names: list[str], roles: list[Any]) -> list[Any]:
     """A rule that decides only buffers that would be spared, such as `z`, asks to round them."""
     deciders = [rules.first_match(name) for name in names]
-    general = {i for i, role in zip(deciders, roles, strict=True) if role is not Role.EXACT}
+    general: set[int | None] = {
+        i for i, role in zip(deciders, roles, strict=True) if role is not Role.EXACT
+    }
     general.update(i for i, (pattern, _) in enumerate(rules.pairs) if pattern == "*")
     return [r if i in general else Role.MOMENTUM for i, r in zip(deciders, roles, strict=True)]
 

@@ -82,7 +82,9 @@ def _walk_back(
     targets: Iterable[Value], stops: Callable[[Value], bool]
 ) -> tuple[list[Node], list[Value]]:
     """The nodes that `targets` still need, and the values at which the walk stopped."""
-    nodes, ends, pending = {}, {}, list(targets)[::-1]
+    nodes: dict[Node, None] = {}  # Sets, in a fixed order.
+    ends: dict[Value, None] = {}
+    pending = list(targets)[::-1]
     while pending:
         value = pending.pop()
         if value.array is not None or value.node is None:

@@ -20,12 +20,12 @@ import typer
 
 VERSION = 1
 _SHARES = {
-    "environment": 0.05,
-    "parity": 0.30,
-    "train": 0.12,
-    "rounding": 0.13,
+    "environment": 0.04,
+    "parity": 0.25,
+    "train": 0.22,
+    "rounding": 0.11,
     "steps": 0.15,
-    "quantizers": 0.25,
+    "quantizers": 0.23,
 }
 """Each part's share of the time, in their order. A part also gets what those before it left."""
 _KEPT_CHARACTERS = 4000

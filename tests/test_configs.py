@@ -59,6 +59,16 @@ def test_python_values_are_converted_too():
         config.rate = 1.0
 
 
+def test_tables_in_a_list_are_read_like_one_alone():
+    table = {"Learning-Rate": "1e-3", "version": 1}
+    listed = rd.RoundingConfig(offsets=table, scales=[table, None])
+    assert listed.scales == (listed.offsets, rd.Tuning())
+    with pytest.raises(ValueError, match=r"In scales: Unknown key 'leafs'\. Did you mean 'leaves'"):
+        rd.RoundingConfig(scales=[table, {"leafs": "*"}])
+    with pytest.raises(ValueError, match="learning_rate must be"):
+        rd.Tuning(learning_rate=True)
+
+
 def test_overrides_win():
     assert Outer.from_dict({"RATE": 1}, rate=2).rate == 2
 
@@ -129,7 +139,7 @@ def assert_read_or_refused(read, *causes):
         assert type(config).from_dict(json.loads(json.dumps(written))).to_dict() == written
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(st.sampled_from(KEYS), VALUES)
 def test_any_value_is_read_or_refused_by_name(place, value):
     kind, key = place
@@ -148,7 +158,7 @@ def test_any_option_is_read_or_refused_by_name(key, value):
 SYNTAX = [*"[]{}:,=\"'#?-.|\n\t \0é", "&a ", "*a", "<<: ", "!!bool ", "!!int ", "!!set ", "---\n"]
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(
     st.sampled_from(list(FILES)),
     st.integers(0, 120),

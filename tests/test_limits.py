@@ -13,7 +13,7 @@ CHILD = """
 import json, pathlib, re, resource, sys, time
 import roundel as rd
 from roundel.cli import app
-from roundel.llm import calibration_sources
+from roundel.llm import calibration, calibration_sources, calibration_tables
 from roundel.llm.calibration import read_windows
 from roundel.train.text import Corpus, read_text
 
@@ -21,7 +21,8 @@ def letters(text, **options):
     assert len(text) < 100_000, "It tokenized more than it needs."
     return {"input_ids": list(text.encode())}
 
-calibration_sources.MOST_AT_ONCE = 2**25
+calibration_sources.MOST_AT_ONCE = calibration_tables.MOST_IN_A_ROW = 2**22  # For speed.
+calibration.MOST_TOKENS = 2**22
 rd.RunConfig(n_epochs="1", init_lr=1)  # JAX starts its threads.
 for line, mebibytes in json.loads(sys.argv[1]):
     used = int(re.search(r"VmData:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
@@ -44,16 +45,16 @@ CASES = {
     (RUN.format("large.json"), 64): "ValueError large.json: A config may have at most 256 KiB",
     ("rd.RoundingConfig.from_options(['loss=' + '[' * 5000])", 64): "ValueError The value of loss",
     (READ.format("deep.json", 3), 64): "ValueError deep.json nests lists and tables more than 64",
-    (READ.format("row.jsonl", 3), 256): "(3, 128)",
-    (READ.format("large.txt", 3), 64): "(3, 128)",
+    (READ.format("row.jsonl", 3), 64): "(3, 128)",
+    (READ.format("large.txt", 3), 32): "(3, 128)",
     (
         READ.format("large.txt", 10**9),
         64,
     ): "ValueError 1,000,000,000 windows of 128 tokens are over",
-    (READ.format("large.txt", None), 256): "ValueError large.txt has over 67,108,864 characters",
-    (READ.format("endless.json.gz", 3), 256): "ValueError endless.json.gz has a JSON value of over",
-    (READ.format("endless.csv.gz", 3), 256): "ValueError endless.csv.gz has a line of 67,108,864",
-    ("len(Corpus.of(read_text(pathlib.Path('large.txt')), 64).train) >> 20", 192): "61",
+    (READ.format("large.txt", None), 32): "ValueError large.txt has over 4,194,304 characters",
+    (READ.format("endless.json.gz", 3), 64): "ValueError endless.json.gz has a JSON value of over",
+    (READ.format("endless.csv.gz", 3), 64): "ValueError endless.csv.gz has a line of 4,194,304",
+    ("len(Corpus.of(read_text(pathlib.Path('large.txt')), 64).train) >> 20", 96): "30",
     ("list(read_text(pathlib.Path('large.json')))", 64): "ValueError The text is held in memory",
     ("app('train --batch-size 1000000000'.split(), standalone_mode=False)", 64): "BadParameter",
 }
@@ -71,15 +72,15 @@ def write_files(folder):
         "deep.json": "[" * 5000 + "]" * 5000,
         "deep.yaml": "a: " + "[" * 5000 + "]" * 5000,
         "deep.toml": "a = " + "[" * 5000 + "]" * 5000,
-        "row.jsonl": json.dumps({"text": WORDS * 30}),
-        "large.txt": WORDS * 64,
+        "row.jsonl": json.dumps({"text": WORDS * 3}),
+        "large.txt": WORDS * 32,
         "large.json": "",
     }
     for name, text in files.items():
         (folder / name).write_text(text)
     os.truncate(folder / "large.json", 2**33 + 1)  # It takes no room.
-    for name in "endless.json.gz", "endless.csv.gz":  # 4 GiB each, unpacked.
-        (folder / name).write_bytes(gzip.compress(b'"') + gzip.compress(WORDS.encode()) * 4000)
+    for name in "endless.json.gz", "endless.csv.gz":  # 1 GiB each, unpacked.
+        (folder / name).write_bytes(gzip.compress(b'"') + gzip.compress(WORDS.encode()) * 1000)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")

@@ -1,4 +1,4 @@
-"""Frozen dataclasses whose fields are checked by type, and read from TOML, YAML or JSON."""
+"""Frozen dataclasses that pydantic checks by type, and that are read from TOML, YAML or JSON."""
 
 import contextlib
 import dataclasses
@@ -8,7 +8,7 @@ import numbers
 import os
 import types
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -16,6 +16,8 @@ from roundel.config_files import MOST_VALUES, read_settings, unique_keys
 from roundel.nesting import check_nesting, limited_nesting
 from roundel.spelling import did_you_mean, plain_name
 
+_UNIONS = (typing.Union, types.UnionType)
+_RULES = {"extra": "forbid", "allow_inf_nan": False, "arbitrary_types_allowed": True}
 _WORDS = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
 
 
@@ -38,42 +40,21 @@ class Config:
     """
 
     VERSION: ClassVar[int] = 1
+    __pydantic_config__ = _RULES
 
     def __post_init__(self) -> None:
-        hints = typing.get_type_hints(type(self))
-        for field in dataclasses.fields(self):
-            value = _convert(getattr(self, field.name), hints[field.name], field.name)
-            object.__setattr__(self, field.name, value)
+        kinds = _kinds(type(self))
+        values = {name: _respelled(getattr(self, name), kinds[name]) for name in kinds}
+        if not all(_has_type(values[name], kinds[name]) for name in kinds):
+            values = vars(_validated(type(self), values))
+        vars(self).update(values)
 
     @classmethod
     def from_dict(cls, settings: Mapping[str, Any], **overrides: Any) -> Self:
         """Build the config from settings by name, in any letter case. `overrides` win."""
         with limited_nesting("The config"):
             check_nesting(settings, MOST_VALUES)
-            named = unique_keys((plain_name(key), value) for key, value in settings.items())
-            return cls._from_fields(named | overrides)
-
-    @classmethod
-    def _from_fields(cls, values: dict[str, Any]) -> Self:
-        version = _convert(values.pop("version", cls.VERSION), int, "version")
-        if version != cls.VERSION:
-            raise ValueError(
-                f"The settings have version {version}, but this roundel reads version "
-                f"{cls.VERSION}. Correct `version`, or upgrade roundel."
-            )
-        fields = {field.name: field for field in dataclasses.fields(cls)}
-        for key in values:
-            if key not in fields:
-                hint = did_you_mean(key, fields)
-                raise ValueError(f"Unknown key {key!r}.{hint} The keys are {', '.join(fields)}.")
-        missing = [
-            name
-            for name, field in fields.items()
-            if name not in values and field.default is field.default_factory is dataclasses.MISSING
-        ]
-        if missing:
-            raise ValueError(f"Give a value for {', '.join(missing)}: there is no default.")
-        return cls(**values)
+        return _validated(cls, _by_name(settings) | overrides)
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
@@ -87,77 +68,112 @@ class Config:
         """The settings and their version, ready for JSON; `from_dict` reads them back."""
         return {"version": self.VERSION, **dataclasses.asdict(self)}
 
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:
+        from pydantic_core.core_schema import no_info_wrap_validator_function
 
-def _convert(value: Any, kind: Any, name: str) -> Any:
-    """`value` as the type `kind`, or an error that says what the field `name` takes."""
-    try:
-        return _cast(value, kind, name)
-    except TypeError:
-        names = typing.get_args(kind) if typing.get_origin(kind) is Literal else ()
-        hint = did_you_mean(plain_name(value), map(str, names))
-        raise ValueError(f"{name} must be {_describe(kind)}, not {value!r}.{hint}") from None
+        # The wrapper takes over the reference, which a second use of the class goes by.
+        schema = dict(handler.resolve_ref_schema(handler(source)))
+        return no_info_wrap_validator_function(cls._from_table, schema, ref=schema.pop("ref"))
 
+    @classmethod
+    def _from_table(cls, table: Any, validate: Callable[[Any], Self]) -> Self:
+        """pydantic calls this for each table of settings, at any depth."""
+        from pydantic import ValidationError
 
-def _cast(value: Any, kind: Any, name: str) -> Any:
-    """The spellings that are roundel's own: names in any case, "none", one value for a list."""
-    origin, parts = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (typing.Union, types.UnionType):
-        is_none = isinstance(value, str | None) and plain_name(value) in ("none", "null", "")
-        if is_none and types.NoneType in parts:
-            return None
-        for part in parts:
-            with contextlib.suppress(TypeError):
-                return _cast(value, part, name)
-    elif origin is Literal:
-        for part in parts:
-            if plain_name(part) == plain_name(value):
-                return part
-    elif origin is tuple:
-        is_list = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
-        items = list(value) if is_list else [] if value is None else [value]
-        kinds = parts[:1] * len(items) if parts[-1] is Ellipsis else parts
-        if len(kinds) == len(items):
-            return tuple(_cast(item, each, name) for item, each in zip(items, kinds, strict=True))
-    elif kind in (int, float, bool):
-        return _scalar(value, kind)
-    elif kind is Any or isinstance(value, origin or kind):
-        return value.strip() if isinstance(value, str) else value
-    elif issubclass(kind, Config) and isinstance(value, Mapping | None):
+        if not isinstance(table, Mapping | None):
+            return validate(table)
+        given, kinds = _by_name(table or {}), _kinds(cls)
+        if _respelled(version := given.pop("version", cls.VERSION), int) != cls.VERSION:
+            raise ValueError(
+                f"The settings have version {version}, but this roundel reads version "
+                f"{cls.VERSION}. Correct `version`, or upgrade roundel."
+            )
         try:
-            return kind.from_dict(value or {})
-        except ValueError as error:
-            raise ValueError(f"In {name}: {error}") from None
-    raise TypeError
+            return validate({key: _respelled(given[key], kinds.get(key, Any)) for key in given})
+        except ValidationError as error:
+            raise ValueError(_explained(error.errors(), given, kinds)) from None
 
 
-def _scalar(value: Any, kind: type) -> Any:
-    """A number or a boolean. pydantic reads those that are written as text, or as another type."""
-    if isinstance(value, bool) and kind is not bool:
-        raise TypeError
-    is_ready = isinstance(value, {int: numbers.Integral, float: numbers.Real, bool: bool}[kind])
+def _validated(config: Any, values: dict[str, Any]) -> Any:
+    import pydantic  # Not at the top: values that have their fields' types need no pydantic.
+
     try:
-        if not is_ready:
-            value = value.strip() if isinstance(value, str) else value
-            # By way of either kind of number, so that "1e3" is whole and a large seed is exact.
-            value = value if kind is bool else _validator(int | float).validate_python(value)
-            value = _validator(kind).validate_python(value)
-        if math.isfinite(value):
-            return kind(value)
-    except (ValueError, OverflowError):
-        pass
-    raise TypeError
+        return _cached(pydantic.TypeAdapter, config).validate_python(values)
+    except pydantic.ValidationError as error:
+        raise error.errors()[0]["ctx"]["error"] from None
 
 
 @functools.cache
-def _validator(kind: Any) -> Any:
-    import pydantic  # Not at the top: a config that is built in Python works without it.
+def _cached(build: Callable[[Any], Any], config: Any) -> Any:
+    return build(config)
 
-    return pydantic.TypeAdapter(kind)
+
+def _by_name(table: Mapping[str, Any]) -> dict[str, Any]:
+    return unique_keys((plain_name(key), value) for key, value in table.items())
+
+
+def _kinds(config: Any) -> dict[str, Any]:
+    hints = _cached(typing.get_type_hints, config)
+    return {field.name: hints[field.name] for field in dataclasses.fields(config)}
+
+
+def _has_type(value: Any, kind: Any) -> bool:
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin in _UNIONS:
+        return any(_has_type(value, part) for part in parts)
+    if origin is tuple and isinstance(value, tuple):
+        parts = parts[:1] * len(value) if ... in parts else parts
+        return len(parts) == len(value) and all(map(_has_type, value, parts))
+    if origin is Literal:
+        return any(value is part for part in parts)
+    if kind in (int, float):
+        return type(value) is kind and abs(value) < math.inf
+    return kind is Any or isinstance(value, origin or kind)
+
+
+def _respelled(value: Any, kind: Any) -> Any:
+    """The spellings that pydantic lacks: names in any case, "none", one value for a list, 1e3."""
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin in _UNIONS:
+        is_none = isinstance(value, str | None) and plain_name(value) in ("none", "null", "")
+        if is_none and types.NoneType in parts:
+            return None
+        return _respelled(value, float if float in parts else parts[0])
+    if origin is Literal:
+        return next((part for part in parts if plain_name(part) == plain_name(value)), value)
+    if origin is tuple:
+        is_list = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
+        items = value if is_list else [] if value is None else [value]
+        return tuple(_respelled(item, parts[0]) for item in items)
+    if isinstance(value, bool) and kind in (int, float):
+        return str(value)  # pydantic would take it for 0 or 1.
+    if isinstance(value, str | numbers.Integral) and kind is int:
+        with contextlib.suppress(ValueError):  # A float would round a large seed.
+            return float(value) if isinstance(value, str) and not value.isdecimal() else int(value)
+    return value.strip() if isinstance(value, str) else value
+
+
+def _explained(errors: list[Any], given: dict[str, Any], kinds: dict[str, Any]) -> str:
+    """What pydantic found, in a sentence that says what to write."""
+    if unknown := [key for key in given if key not in kinds]:
+        hint = did_you_mean(unknown[0], kinds)
+        return f"Unknown key {unknown[0]!r}.{hint} The keys are {', '.join(kinds)}."
+    for error in errors:
+        if error["type"] == "value_error":  # From a config's own checks.
+            place = f"In {error['loc'][0]}: " if error["loc"] else ""
+            return place + str(error["ctx"]["error"])
+    name = errors[0]["loc"][0]
+    if name not in given:
+        return f"Give a value for {name}: there is no default."
+    names = [part for part in typing.get_args(kinds[name]) if isinstance(part, str)]
+    hint = did_you_mean(plain_name(given[name]), names)
+    return f"{name} must be {_describe(kinds[name])}, not {given[name]!r}.{hint}"
 
 
 def _describe(kind: Any) -> str:
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (typing.Union, types.UnionType):
+    if origin in _UNIONS:
         return " or ".join(map(_describe, parts))
     if origin is Literal:
         return "one of " + ", ".join(map(repr, parts))

@@ -3,75 +3,71 @@
 import codecs
 import contextlib
 import io
+import itertools
+import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import charset_normalizer
 
-SAMPLE_BYTES = 2**22
+HEAD_BYTES, _SAMPLE_BYTES = 2**22, 2**14
+# Without ASCII among them, it does not stop at clean UTF-8. Given Shift JIS or a second Latin code
+# page, it takes some UTF-8 and Windows-1252 for those.
 _CANDIDATES = [
-    *("utf_16", "utf_16_le", "utf_16_be", "utf_32"),
-    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1255", "cp1256", "koi8_r"),
-    *("gb18030", "big5", "cp932", "euc_jp", "cp949"),
+    *("ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "gb18030", "big5"),
+    *("cp1251", "cp1252", "cp1253", "cp1255", "cp1256", "koi8_r", "euc_jp", "cp949"),
 ]
 _CUT_LETTER = ("unexpected end of data", "incomplete multibyte sequence", "truncated data")
 _WAY_OUT = "Save it as UTF-8 text, or name a text's encoding with --encoding."
 
 
-class Text(NamedTuple):
-    """An open text file with plain line ends, and a look at its start."""
-
-    file: io.TextIOWrapper
-    start: str
-
-
 @contextlib.contextmanager
-def open_text(binary: Any, name: str, encoding: str | None = None) -> Iterator[Text]:
-    """A stream of bytes as text. A byte that does not fit the encoding is an error."""
-    with io.BufferedReader(binary, SAMPLE_BYTES) as buffered:
-        sample = buffered.peek()
-        encoding = encoding or detect_encoding(sample)
+def open_text(
+    binary: Any, name: str, encoding: str | None = None
+) -> Iterator[tuple[io.TextIOWrapper, str]]:
+    """A stream of bytes as text, and a look at its start. A byte that does not fit is an error."""
+    with io.BufferedReader(binary, HEAD_BYTES) as buffered:
+        encoding = encoding or detect_encoding(buffered.peek(), name)
         try:
-            file = io.TextIOWrapper(buffered, encoding or "utf-8", "roundel.cut")
+            file = io.TextIOWrapper(buffered, encoding, "roundel.cut")
         except LookupError:
-            raise ValueError(
-                f"There is no encoding {encoding!r}. Names look like utf-8, cp1251 or gbk."
-            ) from None
-        start = sample.decode(file.encoding, "replace").removeprefix("\ufeff")
-        if encoding is None or "\0" in start:
-            raise ValueError(
-                f"{name} is not text: it is packed, has zero bytes, or is in an unknown encoding. "
-                + _WAY_OUT
-            )
+            raise ValueError(f"There is no encoding {encoding!r}. Try utf-8 or cp1251.") from None
+        start = buffered.peek().decode(encoding, "replace").removeprefix("\ufeff")
+        if "\0" in start:
+            raise ValueError(f"{name} is not text: it has zero bytes. {_WAY_OUT}")
         try:
-            yield Text(file, start)
+            yield file, start
         except UnicodeError as error:
             raise ValueError(f"{name} is not all {encoding} text: {error}. {_WAY_OUT}") from None
 
 
 def decode_text(data: bytes) -> str:
     """A small file's text, without a byte-order mark."""
-    with open_text(io.BytesIO(data), "The file") as text:
-        return text.file.read().removeprefix("\ufeff")
+    with open_text(io.BytesIO(data), "The file") as (file, _):
+        return file.read().removeprefix("\ufeff")
 
 
-def detect_encoding(sample: bytes) -> str | None:
-    """The encoding of a file that starts with `sample`, or None if it looks like no text."""
-    # charset-normalizer takes UTF-8 with one cut letter, and some that is whole, for a code page.
-    text = sample.decode("utf-8", "replace")
-    accented = len(text) - len(text.encode("ascii", "ignore"))
-    if "\0" not in text and 3 * text.count("\ufffd") <= 2 * accented:
-        return "utf-8"
-    # It needs whole letters, and in each candidate an aligned byte below "0" ends one.
-    ends = (end for end in range(len(sample) // 4 * 4, 4096, -4) if sample[end - 1] < ord("0"))
+def detect_encoding(head: bytes, name: str) -> str:
+    """The encoding of a file that starts with `head`."""
     matches = charset_normalizer.from_bytes(
-        sample[: next(ends, None)], steps=20, threshold=0.4, cp_isolation=_CANDIDATES
+        _sample(head), 32, threshold=0.4, cp_isolation=_CANDIDATES, preemptive_behaviour=False
     )
-    # It scores the Latin code pages alike, so the commonest wins wherever it is plausible.
-    if any("cp1252" in match.could_be_from_charset for match in matches):
-        return "cp1252"
-    best = matches.best()
-    return None if best is None else codecs.lookup(best.encoding).name
+    if (best := matches.best()) is None:
+        raise ValueError(f"{name} is not text in an encoding that is detected. {_WAY_OUT}")
+    # Left to break a tie, it takes the encoding with the longest letters: GBK for "don’t".
+    tied = [e for m in matches if m.chaos < best.chaos + 0.005 for e in m.could_be_from_charset]
+    return codecs.lookup(next((e for e in ("utf_8", "cp1252") if e in tied), best.encoding)).name
+
+
+def _sample(head: bytes) -> bytes:
+    """Whole words from around the first byte that is not ASCII, since ASCII tells nothing."""
+    if not (first := re.search(rb"[\0\x80-\xff]", head)):
+        return b""
+    rest = head[max(0, first.start() // 4 * 4 - 1024) :]
+    # In each candidate, a byte below "0" that ends a group of four also ends a letter.
+    ends = itertools.chain(range(_SAMPLE_BYTES, len(rest), 4), range(len(rest) // 4 * 4, 0, -4))
+    words = next((rest[:end] for end in ends if rest[end - 1] < ord("0")), b"")
+    return rest if words.isascii() else words
 
 
 def _drop_cut_letter(error: Any) -> tuple[str, int]:

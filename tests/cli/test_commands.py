@@ -1,15 +1,18 @@
 import functools
 import importlib
 import json
-import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import pytest
 
+import roundel as rd
 from roundel.cli import main
+from roundel.llm.settings import Settings
 from roundel.ops.names import PRESETS
 from roundel.train import results
 from roundel.train.arms import Arm
@@ -161,34 +164,30 @@ def test_formats_gives_size_and_error(roundel):
     assert rows["mxfp4"][1:5] == ["0.5", "6", "yes", "4.25"]
 
 
-WITHOUT_PYDANTIC = """
-import functools, importlib, importlib.util, pathlib, sys
+IMPORTS = """
+import importlib.util, sys
 sys.modules["pydantic"] = None
-import jax, numpy as np
-import roundel as rd
-from roundel.learned.presets import PRESETS
-from roundel.llm.settings import Settings
-from roundel.train.model import Transformer
-
-Settings.preset("best", seed=1).on_these_devices()
-for name in PRESETS:
-    rd.RoundingConfig.preset(name, steps=1)
-x, config = np.eye(4, dtype="float32"), rd.RoundingConfig(steps=1, start="nearest", scales=None)
-block, key = lambda params, x: x @ params["w"], jax.random.key(0)
-rd.learn_rounding(block, {"w": x}, x, x, "int4-g4", key=key, config=config)
-command = importlib.import_module("roundel.cli.train")
-command.Experiment = functools.partial(command.Experiment, model=Transformer(width=4, depth=0))
-command.results.write_plot = lambda *_: None
-command.train(pathlib.Path("text"), ["fp32"], steps=1)  # Not through typer: a new one has pydantic.
+import roundel.cli, roundel.llm.settings
 assert not {"torch", "transformers"} & set(sys.modules)
 if importlib.util.find_spec("torch"):
     import torch_bridge.parity.suite
 """
 
 
-def test_training_and_learned_rounding_need_neither_pydantic_nor_torch(tmp_path):
+def test_imports_need_no_pydantic_and_the_library_loads_no_torch():
     """Stock CUDA images have the other dependencies, so a checkout runs there as it is."""
-    (tmp_path / "text").write_text("the quick brown fox jumps over the lazy dog\n" * 40)
-    env = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
-    subprocess.run([sys.executable, "-c", WITHOUT_PYDANTIC], cwd=tmp_path, env=env, check=True)
+    subprocess.run([sys.executable, "-c", IMPORTS], check=True)
+
+
+def test_default_settings_need_no_pydantic(roundel, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pydantic", None)
+    monkeypatch.setattr(results, "write_plot", lambda *_: None)
+    train_command.train(Path("text"), ["fp32"], steps=1)  # A new typer has pydantic itself.
     assert runs(tmp_path / "roundel-train")["float32"]["steps"] == 1
+    assert Settings().on_these_devices().precision != "auto"
+
+    def learn(x, key):
+        return rd.learn_rounding(lambda p, x: x @ p["w"], {"w": x}, x, x, "int4", key=key)[0]
+
+    learned = jax.eval_shape(learn, jnp.eye(8), jax.random.key(0))
+    assert learned["w"].format == rd.Int(4)

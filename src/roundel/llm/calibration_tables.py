@@ -1,4 +1,8 @@
-"""CSV and TSV files, as programs and spreadsheets write them."""
+"""CSV and TSV files, as programs and spreadsheets write them.
+
+pandas takes a title for the header and gives no line for an unclosed quote, and `csv.Sniffer`
+often finds no delimiter in prose. So `csv` parses, and the layout is chosen here.
+"""
 
 import csv
 import itertools

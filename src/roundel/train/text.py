@@ -10,7 +10,7 @@ from typing import TextIO
 
 import numpy as np
 
-from roundel.decoding import SAMPLE_BYTES, detect_encoding, open_text
+from roundel.decoding import HEAD_BYTES, detect_encoding, open_text
 from roundel.spelling import first_words
 
 MOST_BYTES = 2**33
@@ -44,12 +44,12 @@ def read_text(
         _check_size(os.fstat(binary.fileno()).st_size)
         if encoding is None and binary.seekable():
             # The first accent may come late, and ASCII tells nothing.
-            samples = iter(lambda: binary.read(SAMPLE_BYTES), b"")
-            telling = (sample for sample in samples if b"\0" in sample or not sample.isascii())
-            encoding = detect_encoding(next(telling, b""))
+            heads = iter(lambda: binary.read(HEAD_BYTES), b"")
+            telling = next((head for head in heads if b"\0" in head or not head.isascii()), b"")
+            encoding = detect_encoding(telling + binary.read(HEAD_BYTES), str(path))
             binary.seek(0)
-        with open_text(binary, str(path), encoding) as text:
-            pieces = _tidied(text.file, path)
+        with open_text(binary, str(path), encoding) as (file, _):
+            pieces = _tidied(file, path)
             first = next(filter(None, (piece.lstrip("\n") for piece in pieces)), None)
             if first is None:
                 raise ValueError(
@@ -57,7 +57,7 @@ def read_text(
                 )
             yield first
             yield from pieces
-            notify(f"Read {path} as {text.file.encoding}, starting {first_words(first)}.")
+            notify(f"Read {path} as {file.encoding}, starting {first_words(first)}.")
 
 
 def _tidied(file: TextIO, path: Path) -> Iterator[str]:

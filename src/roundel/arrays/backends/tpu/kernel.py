@@ -58,6 +58,16 @@ class Kernel:
     def results(self) -> list[Slot]:
         return [self.steps[number - len(self.inputs)].slot for number in self.outputs]
 
+    @property
+    def _most_alive(self) -> int:
+        """The most values with an entry for each element that later steps still need."""
+        alive, most = set(self.outputs), 0
+        slots = [*self.inputs, *(step.slot for step in self.steps)]
+        for number, step in reversed(list(enumerate(self.steps, len(self.inputs)))):
+            alive = (alive - {number}) | set(step.operands)
+            most = max(most, sum(not slots[n].grain.is_blocks for n in alive))
+        return most + 1
+
     def plain(self, *operands: Array) -> Sequence[Array]:
         varying = {axis for x in operands for axis in jax.typeof(x).manual_axis_type.varying}
 
@@ -85,7 +95,10 @@ class Kernel:
         views = [pieces.gathered(x, s.grain) for x, s in zip(operands, self.inputs, strict=True)]
         shapes = [x.shape for x in views] + [pieces.counts(slot.grain) for slot in self.results]
         slots = [*self.inputs, *self.results]
-        piece = pieces.piece(sum(map(functools.partial(_is_large, pieces), slots, shapes)))
+        large = sum(map(functools.partial(_is_large, pieces), slots, shapes))
+        # One piece of each large operand is on its way while another is in use.
+        if (piece := pieces.piece(2 * large + self._most_alive)) is None:
+            return self.plain(*operands)
         ports = [_Port(pieces, piece, *pair) for pair in zip(slots, shapes, strict=True)]
         reads, writes = ports[: len(views)], ports[len(views) :]
 

@@ -138,13 +138,14 @@ class Mix(Mark):
     def on_piece(self, x: Array, pieces: Pieces) -> Array:
         """Runs fill the matrix unit together, under copies of the matrix along a diagonal."""
         axes, size = self._run
-        side = max(size, TILE)
+        along_rows = axes == pieces.groups[1] or pieces.is_flipped
+        length = x.shape[not along_rows]
+        side = max(size, math.gcd(length, TILE))
         row, column = (lax.broadcasted_iota(jnp.int32, (side, side), axis) for axis in (0, 1))
         matrix = self.entries(column & (size - 1), row & (size - 1), size)
         matrix = jnp.where((row ^ column) < size, matrix, 0)
-        along_rows = axes == pieces.groups[1] or pieces.is_flipped
         x = _without_padding(x, pieces)
-        bands = jnp.split(x if along_rows else x.T, x.shape[not along_rows] // side)
+        bands = jnp.split(x if along_rows else x.T, length // side)
         x = jnp.concatenate([jnp.dot(matrix, band, precision="highest") for band in bands])
         return x if along_rows else x.T
 

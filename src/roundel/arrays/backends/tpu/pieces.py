@@ -13,10 +13,11 @@ from jaxtyping import Array
 Group: TypeAlias = tuple[int, ...]
 
 TILE = 128
-"""A TPU transposes squares of this side, so the sides of a piece are multiples of it."""
-_LARGEST_PIECE = 2**18
-# Each operand has two pieces in flight, and temporaries need as much again of a v5e's 16 MiB.
-_VALUES_IN_FLIGHT = 2**19
+"""The lanes of a TPU's register."""
+_BYTE_ROWS = 32
+_LARGEST_PIECE = 2**17
+# Half of the 16 MiB that a kernel may use: the compiler adds temporaries of its own.
+_WORDS_OF_MEMORY = 2**21
 _LONGEST_SIDE = 512
 
 
@@ -113,15 +114,16 @@ class Pieces:
     def _unit(self) -> tuple[int, int]:
         """The smallest piece. Packed bytes have to fill whole tiles too."""
         entries = [self.entry(grain) for grain in self.grains]
-        rows, columns = (
-            math.lcm(TILE, *(n if isinstance(n, int) else TILE * n.numerator for n in side))
-            for side in zip(*entries, strict=True)
-        )
+        heights, widths = zip(*entries, strict=True)
+        rows = math.lcm(TILE if self.is_flipped else _BYTE_ROWS, *map(int, heights))
+        columns = math.lcm(TILE, *(n if isinstance(n, int) else TILE * n.numerator for n in widths))
         return rows, columns
 
-    def piece(self, operands: int) -> tuple[int, int]:
-        """The rows and the columns of a piece, for a kernel with this many large operands."""
-        (rows, columns), room = self._unit, _VALUES_IN_FLIGHT // max(operands, 4)
+    def piece(self, held: int) -> tuple[int, int] | None:
+        """Its rows and columns, for a kernel that holds this many at once. None if none fits."""
+        (rows, columns), room = self._unit, min(_WORDS_OF_MEMORY // held, _LARGEST_PIECE)
+        if rows * columns > room:
+            return None
         _, all_rows, all_columns = self.view
         while columns < min(all_columns, _LONGEST_SIDE) and 2 * rows * columns <= room:
             columns *= 2

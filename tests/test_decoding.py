@@ -57,3 +57,10 @@ def test_a_named_encoding_is_used():
 def test_no_letter_of_a_mixed_file_is_dropped():
     with pytest.raises(ValueError, match=r"not all utf-8 text: it has .*caf\\xe9 \\xe9tait"):
         read(RUSSIAN.encode() + "café était".encode("cp1252"))
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"), [("├── a\n│   └── b\n½ ¼ × ÷\n", "utf-8"), ("café était", "cp1252")]
+)
+def test_short_or_unusual_text_is_not_taken_for_another_script(text, encoding):
+    assert decode_text(text.encode(encoding)) == text

@@ -11,10 +11,9 @@ from typing import Any
 import charset_normalizer
 
 HEAD_BYTES, _SAMPLE_BYTES = 2**22, 2**14
-# Without ASCII among them, it does not stop at clean UTF-8. Given Shift JIS or a second Latin code
-# page, it takes some UTF-8 and Windows-1252 for those.
+# Given Shift JIS or a second Latin code page, it takes some Windows-1252 for those.
 _CANDIDATES = [
-    *("ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "gb18030", "big5"),
+    *("utf_16", "utf_16_le", "utf_16_be", "utf_32", "gb18030", "big5"),
     *("cp1251", "cp1252", "cp1253", "cp1255", "cp1256", "koi8_r", "euc_jp", "cp949"),
 ]
 _CUT_LETTER = ("unexpected end of data", "incomplete multibyte sequence", "truncated data")
@@ -49,14 +48,18 @@ def decode_text(data: bytes) -> str:
 
 def detect_encoding(head: bytes, name: str) -> str:
     """The encoding of a file that starts with `head`."""
+    sample = _sample(head)
+    # The detector would take UTF-8 that is dense in symbols for something else.
+    if b"\0" not in sample and sample.decode(errors="ignore").encode() == sample:
+        return "utf-8"
     matches = charset_normalizer.from_bytes(
-        _sample(head), 32, threshold=0.4, cp_isolation=_CANDIDATES, preemptive_behaviour=False
+        sample, 32, threshold=0.4, cp_isolation=_CANDIDATES, preemptive_behaviour=False
     )
     if (best := matches.best()) is None:
         raise ValueError(f"{name} is not text in an encoding that is detected. {_WAY_OUT}")
-    # Left to break a tie, it takes the encoding with the longest letters: GBK for "don’t".
-    tied = [e for m in matches if m.chaos < best.chaos + 0.005 for e in m.could_be_from_charset]
-    return codecs.lookup(next((e for e in ("utf_8", "cp1252") if e in tied), best.encoding)).name
+    # Left to choose, it takes GBK for "don’t", and Windows-1251 for "café était".
+    is_western = any("cp1252" in match.could_be_from_charset for match in matches)
+    return "cp1252" if is_western else codecs.lookup(best.encoding).name
 
 
 def _sample(head: bytes) -> bytes:

@@ -58,3 +58,10 @@ def test_a_chain_stores_no_sum_and_copies_no_parameter():
     assert "f32[512,512]{1,0} copy(" not in compiled.as_text()
     assert compiled.memory_analysis().temp_size_in_bytes < params.nbytes
     assert meshes.bits(compiled(*arguments)) == meshes.bits(expected)
+
+
+def test_a_chain_traces_on_an_explicit_mesh_of_one_device():
+    params = [meshes.on("explicit", (1, 1), normal(0, 256, 256), "rows", "columns")]
+    with jax.set_mesh(params[0].sharding.mesh):
+        stepped, _ = jax.eval_shape(stepping(CHAIN), params, CHAIN.init(params))
+    assert stepped[0].sharding.spec == params[0].sharding.spec

@@ -129,6 +129,20 @@ def test_meshes(kind, rows, kernels):
     assert meshes.bits(got) == meshes.bits(jax.jit(function)(x))
 
 
+def test_vmap_over_an_explicit_axis():
+    x = meshes.on("explicit", (2, 1), values(2, 128, 128), "rows")
+    with jax.set_mesh(x.sharding.mesh):
+        assert_same_bits(jax.vmap(rd.Quantizer("mxfp4")), x)
+
+
+@pytest.mark.parametrize(
+    ("block", "shape", "axis"),
+    [((32, 1), (128, 2, 128), (0, (1, 2))), ((1, 32), (2, 64, 128), ((1, 0), 2))],
+)
+def test_scales_keep_their_order_where_a_piece_would_part_their_axes(block, shape, axis):
+    assert_same_bits(there_and_back(rd.BFP(7, block), axis=axis), values(*shape), kernels=0)
+
+
 def test_inside_shard_map():
     x = meshes.on("explicit", (2, 1), values(256, 128), "rows")
     rows = jax.P("rows")

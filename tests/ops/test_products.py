@@ -355,7 +355,19 @@ def test_channel_scales_on_the_result_equal_those_on_the_operands(groups):
         np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-6 * np.abs(want).max())
 
 
-def test_two_small_tensor_scales_do_not_underflow_together():
-    x, w = np.full((1, 256), 2.0**-64, np.float32), np.full((256, 1), 2.0**-56, np.float32)
-    y = jax.jit(lambda x, w: rd.dot_general(x, w, MATMUL, recipe="fp8"))(x, w)
-    np.testing.assert_allclose(y, [[2.0**-112]], rtol=1e-6)
+@pytest.mark.parametrize(("left", "right"), [(2.0**-64, 2.0**-56), (2.0**118, 2.0**-40)])
+def test_scales_leave_float32s_range_only_if_the_result_does(left, right):
+    x, w = np.full((1, 256), left, np.float32), np.full((256, 1), right, np.float32)
+    y = rd.dot_general(x, w, MATMUL, recipe="fp8")
+    np.testing.assert_allclose(y, [[256 * left * right]], rtol=1e-6)
+
+
+def test_an_empty_batch_has_no_scale_to_take_out():
+    assert rd.dot_general(jnp.zeros((0, 8)), normal(0, 8, 4), MATMUL, recipe="int8").shape == (0, 4)
+
+
+def test_second_derivatives_pass_a_weight_of_zeros():
+    x, direction = normal(0, 4, 8), normal(1, 8, 3)
+    gradient = jax.grad(lambda w: (rd.dot_general(x, w, MATMUL, recipe="int8") ** 2).sum() / 2)
+    got = jax.jit(jax.grad(lambda w: (gradient(w) * direction).sum()))(jnp.zeros((8, 3)))
+    np.testing.assert_allclose(got, x.T @ x @ direction, atol=0.3)

@@ -34,7 +34,8 @@ def compiler_sharded(function: Callable[..., Any], result: Any) -> Callable[...,
 
 def layouts_of(*types: Any) -> Layouts:
     """Of those abstract arrays that tell all of their sharding."""
-    told = (x for x in types if x.sharding.mesh.explicit_axes and not x.sharding.mesh.auto_axes)
+    meshes = ((x, x.sharding.mesh) for x in types)
+    told = (x for x, mesh in meshes if mesh.explicit_axes and mesh.explicit_axes == mesh.axis_names)
     return tuple((x.shape, x.sharding.spec) for x in told)
 
 

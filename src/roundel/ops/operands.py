@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from roundel.arrays import fusion, grid, noise
+from roundel.arrays import exact, fusion, grid, noise
 from roundel.arrays.backends import cpu
 from roundel.arrays.blocking import Blocking
 from roundel.arrays.quantize import Quantizer
@@ -92,9 +92,12 @@ def _round(use: Use, x: Array, key: Array | None) -> Copy:
     assert use.quantizer is not None
     format, axis = use.quantizer.format, use.quantizer.axis
     elements, scales, _ = grid.snap(use.rotated(x), format, use.quantizer.rounding, key, axis)
-    if use.factored and has_outer_scale(format):
+    if use.factored and has_outer_scale(format) and x.size:
         blocking = Blocking.of(format, elements.shape, axis)
         codes, scale = split_outer_scale(format, blocking, elements, scales)
-        return Copy(codes.astype(jnp.bfloat16), scale)
+        # Zeros get the least scale, a power of two that a tangent could not be divided by.
+        is_least = (jnp.abs(scale) < 2.0**-100) & (exact.to_bits(scale) & exact.MANTISSA_MASK == 0)
+        codes = codes * jnp.where(is_least, scale, 1)
+        return Copy(codes.astype(jnp.bfloat16), jnp.where(is_least, 1, scale))
     values = grid.values_of(elements, scales, format, axis, jnp.float32)
     return Copy(values.astype(jnp.bfloat16) if format.exact_in_bfloat16 else values)

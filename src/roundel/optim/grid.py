@@ -165,7 +165,7 @@ def _owning_the_step(
 
         def finish(plan: _Landing | None, param: Array, result: Array) -> Array:
             if as_params:
-                return result.astype(param.dtype)
+                return result.astype(jnp.result_type(param))
             # From the actual parameters, so that an earlier miss is not carried on.
             return result if plan is None else widen(result) - widen(param)
 

@@ -52,8 +52,7 @@ def _suits_a_loop(members: Sequence[Any]) -> bool:
     """Stacking copies its arrays, which only small ones can afford."""
 
     def suits(x: Array) -> bool:
-        alone = jax.typeof(x).sharding.mesh.size <= 1
-        return isinstance(x, jax.core.Tracer) and alone and x.size < cpu.WORTH_A_KERNEL
+        return isinstance(x, jax.core.Tracer) and cpu.is_uncut(x) and x.size < cpu.WORTH_A_KERNEL
 
     enough = len(members) >= _LEAST_IN_A_LOOP
     return enough and cpu.is_chosen() and all(map(suits, jax.tree.leaves(members[0])))

@@ -30,7 +30,13 @@ def suits_cpu_loops(x: Array) -> bool:
 
     That costs compile time, and cuts axes at places where shards need not end.
     """
-    return x.size >= WORTH_A_KERNEL and jax.typeof(x).sharding.mesh.size <= 1 and is_chosen()
+    return x.size >= WORTH_A_KERNEL and is_uncut(x) and is_chosen()
+
+
+def is_uncut(x: Array) -> bool:
+    """On an explicit mesh, even of one device, JAX restricts reshapes and slices."""
+    mesh = jax.typeof(x).sharding.mesh
+    return mesh.size <= 1 and not mesh.explicit_axes
 
 
 def fence(x: Array) -> Array:

@@ -76,7 +76,13 @@ class Pieces:
             rows, columns = columns, rows
         stack = tuple(axis for axis in axes if axis not in rows + columns)
         pieces = cls(shape, frozenset(grains), (stack, rows, columns))
-        return pieces if math.prod(pieces._unit) <= _LARGEST_PIECE else None
+        fits = math.prod(pieces._unit) <= _LARGEST_PIECE
+        return pieces if fits and all(map(pieces._keeps_groups, grains)) else None
+
+    def _keeps_groups(self, grain: Grain) -> bool:
+        """Whether axes that the grain reads as one stay together, and in their order."""
+        parts = (sum((grain.groups[d] for d in part), ()) for part in self._dimensions(grain))
+        return tuple(parts) == self.groups
 
     @property
     def is_folded(self) -> bool:

@@ -125,6 +125,5 @@ def _on_shards(kernel: Kernel, spec: jax.P, operands: Sequence[Array]) -> Sequen
         lambda *shards: defer(dataclasses.replace(kernel, shape=local), *shards),
         in_specs=tuple(spec_of(slot.grain, x.shape) for slot, x in inputs),
         out_specs=[spec_of(slot.grain, slot.grain.counts(shape)) for slot in kernel.results],
-        axis_names=set(mesh.auto_axes),
         check_vma=False,
     )(*operands)

@@ -129,10 +129,10 @@ def test_meshes(kind, rows, kernels):
     assert meshes.bits(got) == meshes.bits(jax.jit(function)(x))
 
 
-def test_vmap_over_an_explicit_axis():
+def test_vmap_over_a_sharded_axis_is_left_to_xla():
     x = meshes.on("explicit", (2, 1), values(2, 128, 128), "rows")
     with jax.set_mesh(x.sharding.mesh):
-        assert_same_bits(jax.vmap(rd.Quantizer("mxfp4")), x)
+        assert_same_bits(jax.vmap(rd.Quantizer("mxfp4")), x, kernels=0)
 
 
 @pytest.mark.parametrize(

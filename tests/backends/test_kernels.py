@@ -88,7 +88,7 @@ def test_ragged_edges_equal_numpy(rows, columns, block):
 def test_a_gpus_tiles_equal_numpy():
     x = np.asarray(values(3, 90, 70))
     with rd.schedule("plain"):
-        np.testing.assert_array_equal(rd.quantize(x, "bfp6-t40x24"), oracle.bfp(x, 5, (1, 40, 24)))
+        np.testing.assert_array_equal(rd.quantize(x, "bfp6-t40x32"), oracle.bfp(x, 5, (1, 40, 32)))
 
 
 def test_a_rounding_that_a_kernel_cannot_do_is_left_to_xla():

@@ -10,13 +10,15 @@ from roundel.arrays.blocking import Blocking
 
 # A GPU's compiler gives a longer reduction a kernel of its own.
 _LONGEST_FUSED = 16
-_TALLEST = 128
+# Smaller tiles already take one kernel, and would be read once for each band.
+_BANDED = range(32, 129)
 
 
 def block_max(keys: Array, blocking: Blocking) -> Array:
     """Each block's largest non-negative integer. A tile's rows join the kernel of its scale."""
     sides = [dimension for dimension, size in enumerate(blocking.sizes) if size > 1]
-    if len(sides) != 2 or blocking.whole_axes is not None or blocking.sizes[sides[0]] > _TALLEST:
+    is_tile = len(sides) == 2 and all(blocking.sizes[side] in _BANDED for side in sides)
+    if not is_tile or blocking.whole_axes is not None:
         return blocking.max(keys)
     across = [axis for axis in blocking.inner_axes if axis != blocking.inner_axes[sides[0]]]
     rows, axis = blocking.split(keys).max(across), sides[0] + 1

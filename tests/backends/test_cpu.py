@@ -35,12 +35,12 @@ def test_like_leaves_are_rounded_by_one_loop(optimizer):
         lowered = jax.jit(step).lower(params, jax.eval_shape(optimizer.init, params))
         return lowered.compiler_ir("hlo").as_hlo_text().count(" while(")
 
-    step, params = stepping(optimizer), [normal(0, 7), *(normal(n, 3, 40) for n in range(3))]
+    step, params = stepping(optimizer), [normal(0, 7), *(normal(n, 3, 40) for n in range(6))]
     state = jax.jit(optimizer.init)(params)
     with rd.schedule("plain"):
         expected = jax.jit(step)(params, state)
     assert meshes.bits(jax.jit(step)(params, state)) == meshes.bits(expected)
-    assert 0 < roundings(3) == roundings(9)
+    assert 0 < roundings(6) == roundings(12)
 
 
 @pytest.mark.optimized

@@ -6,6 +6,7 @@ the same loop, and its bits do not depend on layout, sharding or device.
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -53,8 +54,9 @@ def uniform(key: Any, shape: tuple[int, ...]) -> Array:
     and any two rows are related by a multiplier that is itself random. It costs one multiply.
     """
     rows, columns = math.prod(shape[:-1]), math.prod(shape[-1:])
-    row_hash, column_hash = _hashes(key_words(key), rows, columns)
-    row_hash = row_hash.reshape(*shape[:-1], 1) | np.uint32(1)
+    row_key, column_key = _side_keys(key_words(key))
+    row_hash = _hashes(row_key, rows).reshape(*shape[:-1], 1) | np.uint32(1)
+    column_hash = cpu.computed_once(_hashes(column_key, columns), shape)
     words = (row_hash * jnp.broadcast_to(column_hash, (*shape[:-1], columns))).reshape(shape)
     return (words >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24
 
@@ -65,23 +67,16 @@ def _folded(words: Array, step: Array | np.uint32) -> tuple[Array, Array]:
     return high, _mix(low + high)
 
 
-def _hashes(words: Array, rows: int, columns: int) -> tuple[Array, Array]:
-    def hashed(side: Array | np.uint32, place: Array) -> Array:
-        first, second = _folded(words, side)
-        # Two rounds, or else two keys would give shifted copies of one sequence.
-        return _mix(_mix(place + first) ^ second)
+def _side_keys(words: Array) -> Sequence[Any]:
+    """`fold` for 0 and for 1. On a CPU, apart from the loops that read them, which compile less."""
+    if cpu.is_chosen():
+        return list(folds(words, 2))
+    return [_folded(words, np.uint32(side)) for side in (0, 1)]
 
-    if not cpu.is_chosen():
-        sides = enumerate((rows, columns))
-        row_hash, column_hash = (hashed(np.uint32(s), lax.iota(jnp.uint32, n)) for s, n in sides)
-        return row_hash, column_hash
-    # One kernel for both, so that the hash is not compiled again in the loop that rounds.
-    place = lax.iota(jnp.uint32, rows + columns)
-    is_column = place >= rows
-    both = cpu.fence(
-        hashed(is_column.astype(jnp.uint32), jnp.where(is_column, place - rows, place))
-    )
-    return both[:rows], both[rows:]
+
+def _hashes(words: Any, count: int) -> Array:
+    # Two rounds, or else two keys would give shifted copies of one sequence.
+    return _mix(_mix(lax.iota(jnp.uint32, count) + words[0]) ^ words[1])
 
 
 def _mix(word: Array) -> Array:

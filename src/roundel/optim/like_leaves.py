@@ -12,7 +12,8 @@ from jaxtyping import Array
 
 from roundel.arrays.backends import cpu
 
-_LEAST_IN_A_LOOP = 3
+# For fewer, the loop takes longer to compile than the copies.
+_LEAST_IN_A_LOOP = 6
 
 
 def map_leaves(

@@ -148,7 +148,9 @@ def _multiply(operation: Bilinear, stage: int, *operands: Copy) -> Array:
         scale = None if copy.scale is None else operation.onto_result(stage, side, copy.scale)
         factors.append(copy.values if scale is None else copy.codes)
         scales += [] if scale is None else [scale]
-    if len(scales) == 2:  # The smaller first, or a large one could overflow on the way.
+    if [scale.size for scale in scales] == [1, 1]:
+        # The smaller first, or a large one could overflow on the way. For channels, choosing
+        # at each entry would cost more than the rest of the rounding.
         in_order = jnp.abs(scales[0]) < jnp.abs(scales[1])
         scales = [jnp.where(in_order, *scales), jnp.where(in_order, *scales[::-1])]
     return functools.reduce(jnp.multiply, scales, _compute(operation, stage, *factors))

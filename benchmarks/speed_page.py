@@ -148,7 +148,7 @@ def sections(reused: Run, default: Run) -> dict[str, str]:
 
 def _setting(run: Run, default: Run) -> str:
     facts = run["environment"]
-    host = f"{facts['cores']} cores of an {facts['machine']} processor"
+    host = f"{facts['cores']} cores ({facts['machine']})"
     device = host if facts["platform"] == "cpu" else f"one {facts['device']}"
     units = "with" if facts["bfloat16_units"] else "without"
     versions = ", ".join(" ".join(pair) for pair in facts["versions"].items())

@@ -19,6 +19,8 @@ demo: $(VENV)/.has-roundel
 
 dev: $(VENV)/.has-dev
 
+# Tests start many Python processes, and each would compile torch and JAX anew.
+test: export PYTHONDONTWRITEBYTECODE :=
 test: dev
 	$(VENV)/bin/$(PYTEST) $(ARGS)
 

@@ -48,7 +48,7 @@ def pytest_terminal_summary(terminalreporter):
 def pytest_runtest_setup(item):
     """Most tests spend far longer generating code than running it, so they get the cheapest."""
     quick = not (item.nodeid.startswith(OPTIMIZED) or item.get_closest_marker("optimized"))
-    if jax.config.read("jax_disable_most_optimizations") and not quick:
+    if jax.config.read("jax_disable_most_optimizations") != quick:
         jax.clear_caches()  # jit does not tell the two settings apart.
     compile_quickly(quick)
 

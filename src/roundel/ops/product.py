@@ -151,8 +151,9 @@ def _multiply(operation: Bilinear, stage: int, *operands: Copy) -> Array:
     if [scale.size for scale in scales] == [1, 1]:
         # The smaller first, or a large one could overflow on the way. For channels, choosing
         # at each entry would cost more than the rest of the rounding.
-        in_order = jnp.abs(scales[0]) < jnp.abs(scales[1])
-        scales = [jnp.where(in_order, *scales), jnp.where(in_order, *scales[::-1])]
+        first, second = scales
+        in_order = jnp.abs(first) < jnp.abs(second)
+        scales = [jnp.where(in_order, first, second), jnp.where(in_order, second, first)]
     return functools.reduce(jnp.multiply, scales, _compute(operation, stage, *factors))
 
 

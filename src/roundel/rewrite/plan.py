@@ -43,6 +43,8 @@ class Context:
     repeats: int = 1
     earlier: tuple[Site, ...] = ()
     """In a custom backward rule, the sites of the forward rule."""
+    loops: tuple[int, ...] = ()
+    """The lengths of the enclosing scans, outermost first."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -189,7 +191,8 @@ class Planner:
         else:
             weight = views_of(join([o for o in origins if is_weight(o)]))
         names = tuple(dict.fromkeys(view.name for view in weight)) or (self._scope(context),)
-        site = Site(eqn, self._next_number(), names, weight, side, context.repeats)
+        number = self._next_number()
+        site = Site(eqn, number, names, weight, side, context.repeats, loops=context.loops)
         if is_plain_product(eqn):
             site = backward.recognise(site, origins, context.stack, self.sites, context.earlier)
         self.sites.append(site)
@@ -214,7 +217,10 @@ class Planner:
         if name == "scan":
             fixed, carried = scan_counts(params)
             end = fixed + carried
-            context = dataclasses.replace(context, repeats=context.repeats * params["length"])
+            length = params["length"]
+            context = dataclasses.replace(
+                context, repeats=context.repeats * length, loops=(*context.loops, length)
+            )
             sliced = [rearranged(origin, lambda axes: axes[1:]) for origin in origins[end:]]
             body, carry = self._loop(
                 params["jaxpr"], origins[:fixed], origins[fixed:end], sliced, context

@@ -59,6 +59,8 @@ class Site:
     """The forward site whose gradient a backward site computes."""
     cotangent_side: int = 0
     """Which operand of a backward site is the cotangent."""
+    loops: tuple[int, ...] = ()
+    """The lengths of the scans around it, outermost first."""
 
     @property
     def path(self) -> str:

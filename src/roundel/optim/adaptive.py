@@ -11,6 +11,7 @@ from jaxtyping import Array
 
 from roundel.arrays.sharding import is_spread
 from roundel.optim.leafwise import require_params
+from roundel.optim.stacking import Stacking, by_layer
 
 
 def scale_by_adam(
@@ -33,10 +34,13 @@ def scale_by_adam(
     return optax.GradientTransformation(moments.init, update)
 
 
-def scale_by_capped_trust_ratio(max_weight_norm: ArrayLike) -> optax.GradientTransformation:
-    """LAMB's ratio min(‖w‖, cap) / ‖u‖ for each tensor, or 1 where either side is 0."""
+def scale_by_capped_trust_ratio(
+    max_weight_norm: ArrayLike, stacking: Stacking
+) -> optax.GradientTransformation:
+    """LAMB's ratio min(‖w‖, cap) / ‖u‖ for each tensor or layer, or 1 where either side is 0."""
 
-    def scaled(update: Array, weight: Array) -> Array:
+    def scaled(pair: tuple[Array, Array]) -> Array:
+        update, weight = pair
         weight_norm = jnp.minimum(_norm(weight), max_weight_norm)
         update_norm = _norm(update)
         undefined = (weight_norm == 0) | (update_norm == 0)
@@ -44,7 +48,10 @@ def scale_by_capped_trust_ratio(max_weight_norm: ArrayLike) -> optax.GradientTra
 
     def update(updates: Any, params: Any) -> Any:
         require_params(params, "lamb")
-        return jax.tree.map(scaled, updates, params)
+        axes = jax.tree.unflatten(jax.tree.structure(params), stacking.over(params))
+        return jax.tree.map(
+            lambda u, w, axes: by_layer(scaled, axes, (u, w)), updates, params, axes
+        )
 
     return optax.stateless(update)
 

@@ -7,6 +7,7 @@ import optax
 from roundel.optim.grid import on_grid
 from roundel.optim.hyperparams import Hyperparam, is_zero, with_hyperparams
 from roundel.optim.leafwise import STOCHASTIC, FormatOrRules
+from roundel.optim.stacking import StackedLike
 from roundel.optim.state import dequantize_state, quantize_state
 from roundel.rounding import Rounding
 
@@ -22,6 +23,7 @@ def fixed_point_sgd(
     round_momentum_first: bool = False,
     rounding: Rounding = STOCHASTIC,
     seed: int = 0,
+    stacked: StackedLike = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Take `sgd`'s step, then round the weights to `format` and store the momentum as codes.
 
@@ -31,6 +33,7 @@ def fixed_point_sgd(
       momentum_format: `format` by default; "float32" leaves the momentum unrounded.
       round_momentum_first: step along the rounded momentum, as hardware would. By default a step
         uses the new momentum as it is, and only the next step inherits the rounded one.
+      stacked: as in `shadow`.
 
     >>> import jax.numpy as jnp, roundel as rd
     >>> tx, w = fixed_point_sgd(0.1, "fixed8.2", rounding=rd.nearest), jnp.zeros(2)
@@ -44,7 +47,7 @@ def fixed_point_sgd(
     stored = format if momentum_format is None else momentum_format
 
     def velocity(momentum: Any) -> optax.GradientTransformation:
-        trace = quantize_state(optax.trace(momentum), stored, rounding, seed)
+        trace = quantize_state(optax.trace(momentum), stored, rounding, seed, stacked=stacked)
 
         def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
             new, state = trace.update(updates, state)
@@ -64,4 +67,4 @@ def fixed_point_sgd(
     step = with_hyperparams(
         build, learning_rate=learning_rate, momentum=momentum, weight_decay=weight_decay
     )
-    return on_grid(step, format, rounding, seed)
+    return on_grid(step, format, rounding, seed, stacked=stacked)

@@ -8,13 +8,12 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
-from roundel.arrays import fusion
-from roundel.arrays.qarray import decode
 from roundel.arrays.quantize import Quantizer
 from roundel.optim import leafwise
 from roundel.optim.gradients import check_optimizer
 from roundel.optim.leafwise import STOCHASTIC, FormatOrRules, NoiseState, QuantizerRules, widen
 from roundel.optim.like_leaves import map_leaves
+from roundel.optim.stacking import StackedLike, Stacking, decode_stored
 from roundel.rounding import Rounding
 from roundel.rules import as_rules
 
@@ -27,7 +26,7 @@ class GridState(NamedTuple):
 
     inner: optax.OptState
     wide: Any
-    """Like the parameters: a QArray, a float32 array, or None where there is no shadow."""
+    """Like the parameters: a QArray, a Stack, a float32 array, or None where there is no shadow."""
     noise: NoiseState
 
 
@@ -44,26 +43,33 @@ class _Landing(NamedTuple):
 
 
 def quantize_gradients(
-    format: FormatOrRules, rounding: Rounding = STOCHASTIC, seed: int = 0
+    format: FormatOrRules,
+    rounding: Rounding = STOCHASTIC,
+    seed: int = 0,
+    *,
+    stacked: StackedLike = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Round whatever comes down the chain. Put it before a loss scale is removed, not after.
+
+    `stacked` is as in `shadow`.
 
     >>> import roundel as rd
     >>> tx, grads = quantize_gradients("fixed4.2", rd.nearest), jnp.array([0.3, 5.0])
     >>> tx.update(grads, tx.init(grads))[0].tolist()
     [0.25, 1.75]
     """
-    rules = leafwise.quantizer_rules(format, rounding)
+    rules, stacking = leafwise.quantizer_rules(format, rounding), Stacking.of(stacked)
     leafwise.check_seed(seed)
 
     def init(params: optax.Params) -> NoiseState:
-        leafwise.leaf_quantizers(rules, params)
+        leafwise.leaf_quantizers(rules, params, stacking.over(params))
         return NoiseState.start(seed, _GRADIENT_STREAM)
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, NoiseState]:
         leaves, structure = jax.tree.flatten(updates)
-        quantizers = leafwise.leaf_quantizers(rules, updates)
-        found = map_leaves(operator.call, quantizers, leaves, state.keys(len(leaves)))
+        axes = stacking.over(updates)
+        quantizers = leafwise.leaf_quantizers(rules, updates, axes)
+        found = map_leaves(operator.call, quantizers, leaves, state.keys(len(leaves)), stacked=axes)
         rounded = [x if new is None else new for x, new in zip(leaves, found, strict=True)]
         return jax.tree.unflatten(structure, rounded), state.advance()
 
@@ -76,6 +82,8 @@ def with_shadow(
     wide: FormatOrRules,
     rounding: Rounding = STOCHASTIC,
     seed: int = 0,
+    *,
+    stacked: StackedLike = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Step `optimizer` from wide weights, held as codes, and land the parameters on a narrow grid.
 
@@ -84,10 +92,10 @@ def with_shadow(
 
     A leaf whose narrow rule is None gets the optimizer's own update. One whose wide rule is None
     has a float32 shadow. `update(..., as_params=True)` returns the new parameters in place of
-    updates, for grids so wide that p + (q - p) is not q.
+    updates, for grids so wide that p + (q - p) is not q. `stacked` is as in `shadow`.
     """
     wide_rules = leafwise.quantizer_rules(wide, rounding, plain_for="with_shadow")
-    return _owning_the_step("with_shadow", optimizer, narrow, wide_rules, rounding, seed)
+    return _owning_the_step("with_shadow", optimizer, narrow, wide_rules, rounding, seed, stacked)
 
 
 def on_grid(
@@ -95,12 +103,14 @@ def on_grid(
     format: FormatOrRules,
     rounding: Rounding = STOCHASTIC,
     seed: int = 0,
+    *,
+    stacked: StackedLike = None,
 ) -> optax.GradientTransformationExtraArgs:
     """`with_shadow` with no shadow: round the parameters after each of `optimizer`'s steps.
 
     With nearest rounding, an update of less than half a step is lost.
     """
-    return _owning_the_step("on_grid", optimizer, format, None, rounding, seed)
+    return _owning_the_step("on_grid", optimizer, format, None, rounding, seed, stacked)
 
 
 def _owning_the_step(
@@ -110,15 +120,17 @@ def _owning_the_step(
     wide_rules: QuantizerRules | None,
     rounding: Rounding,
     seed: int,
+    stacked: StackedLike,
 ) -> optax.GradientTransformationExtraArgs:
     inner = check_optimizer(optimizer)
     narrow_rules = leafwise.quantizer_rules(narrow, rounding, plain_for=who)
+    stacking = Stacking.of(stacked)
     leafwise.check_seed(seed)
 
     def landings(params: Any) -> list[_Landing | None]:
         """Each leaf's; None for one that is left in float."""
         rules = as_rules([("*", None)]) if wide_rules is None else wide_rules
-        pairs = leafwise.shadow_quantizers(narrow_rules, rules, params)
+        pairs = leafwise.shadow_quantizers(narrow_rules, rules, params, stacking.over(params))
         dtypes = map(jnp.result_type, jax.tree.leaves(params))
         return [
             _Landing(narrow, leafwise.carrier(narrow.format, dtype), wide) if narrow else None
@@ -139,9 +151,9 @@ def _owning_the_step(
         plans, values = landings(params), widen(params)
         noise = NoiseState.start(seed, _WEIGHT_STREAM)
         wides, keys = [plan and plan.wide for plan in plans], noise.keys(len(plans), _WIDE)
-        wide = store(
-            values, plans, map_leaves(leafwise.encode_with, wides, jax.tree.leaves(values), keys)
-        )
+        leaves, axes = jax.tree.leaves(values), stacking.over(params)
+        codes = map_leaves(leafwise.encode_with, wides, leaves, keys, stacked=axes)
+        wide = store(values, plans, codes)
         inner_state = leafwise.sharded_like(params, inner.init(read_wide(params, wide)))
         return GridState(inner_state, wide, noise.advance())
 
@@ -149,7 +161,7 @@ def _owning_the_step(
         grads: Any, state: Any, params: Any = None, *, as_params: bool = False, **extra: Any
     ) -> tuple[Any, GridState]:
         leafwise.require_params(params, who)
-        plans = landings(params)
+        plans, axes = landings(params), stacking.over(params)
 
         def step(state: GridState) -> tuple[list[Array], GridState]:
             """Each leaf's narrow value; for one left in float, its new value or its step."""
@@ -157,7 +169,7 @@ def _owning_the_step(
             steps, inner_state = inner.update(widen(grads), state.inner, start, **extra)
             values = optax.apply_updates(start, steps)
             keys = (state.noise.keys(len(plans), purpose) for purpose in (_NARROW, _WIDE))
-            landed = map_leaves(operator.call, plans, jax.tree.leaves(values), *keys)
+            landed = map_leaves(operator.call, plans, jax.tree.leaves(values), *keys, stacked=axes)
             floats = jax.tree.leaves(values if as_params else steps)
             results = [pair[0] if pair else x for pair, x in zip(landed, floats, strict=True)]
             wide = store(values, plans, [pair and pair[1] for pair in landed])
@@ -169,7 +181,7 @@ def _owning_the_step(
             # From the actual parameters, so that an earlier miss is not carried on.
             return result if plan is None else widen(result) - widen(param)
 
-        results, new_state = fusion.in_place(step, state)
+        results, new_state = stacking.in_place(step, state)
         leaves, structure = jax.tree.flatten(params)
         return jax.tree.unflatten(structure, map(finish, plans, leaves, results)), new_state
 
@@ -182,7 +194,9 @@ def read_wide(params: Any, wide: Any) -> Any:
         return widen(params)
     leaves, structure = jax.tree.flatten(widen(params))
     stored = leafwise.entries_for(leafwise.unboxed(params), wide)
-    values = map_leaves(operator.call, [None if x is None else decode for x in stored], stored)
+    values = map_leaves(
+        operator.call, [None if x is None else decode_stored for x in stored], stored
+    )
     return jax.tree.unflatten(
         structure, [x if v is None else v for x, v in zip(leaves, values, strict=True)]
     )

@@ -1,6 +1,7 @@
 """What transformations that quantize a pytree share: a quantizer and a key for each leaf."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
@@ -17,6 +18,7 @@ from roundel.arrays.sharding import compiler_sharded, is_spread, layouts_of, sha
 from roundel.formats.base import Format, is_integer
 from roundel.formats.names import FormatLike
 from roundel.formats.scaled import BFP
+from roundel.optim.stacking import Axes, layer_shape
 from roundel.rounding import Rounding, stochastic
 from roundel.rules import Rules, RulesLike, as_rules, leaf_names
 
@@ -101,27 +103,34 @@ def values_for(rules: Rules[T], tree: Any) -> list[T]:
     return rules.resolve(names) if names else []
 
 
-def leaf_quantizers(rules: QuantizerRules, tree: Any) -> list[Quantizer | None]:
-    """Each leaf's quantizer, after checking that it can take that leaf."""
-    return _checked(values_for(rules, tree), tree)
+def leaf_quantizers(
+    rules: QuantizerRules, tree: Any, stacked: Sequence[Axes]
+) -> list[Quantizer | None]:
+    """Each leaf's quantizer, after checking that it can take that leaf's layers."""
+    return _checked(values_for(rules, tree), tree, stacked)
 
 
 def shadow_quantizers(
-    narrow: QuantizerRules, wide: QuantizerRules, tree: Any
+    narrow: QuantizerRules, wide: QuantizerRules, tree: Any, stacked: Sequence[Axes]
 ) -> list[tuple[Quantizer | None, Quantizer | None]]:
     """Each leaf's narrow and wide quantizers. A leaf with no narrow one has no shadow either."""
-    narrows = leaf_quantizers(narrow, tree)
+    narrows = leaf_quantizers(narrow, tree, stacked)
     wides = [n and w for n, w in zip(narrows, values_for(wide, tree), strict=True)]
-    return list(zip(narrows, _checked(wides, tree), strict=True))
+    return list(zip(narrows, _checked(wides, tree, stacked), strict=True))
 
 
-def _checked(quantizers: list[Quantizer | None], tree: Any) -> list[Quantizer | None]:
+def _checked(
+    quantizers: list[Quantizer | None], tree: Any, stacked: Sequence[Axes]
+) -> list[Quantizer | None]:
     leaves = jax.tree.leaves(tree)
-    for name, quantizer, leaf in zip(leaf_names(tree), quantizers, leaves, strict=True):
+    for name, quantizer, leaf, axes in zip(
+        leaf_names(tree), quantizers, leaves, stacked, strict=True
+    ):
         try:
             if quantizer is not None:
                 require_real(leaf, "A format")
-                Blocking.of(quantizer.format, grid.checked_array(leaf).shape, quantizer.axis)
+                shape = layer_shape(grid.checked_array(leaf), axes)
+                Blocking.of(quantizer.format, shape, quantizer.axis)
         except (TypeError, ValueError) as error:
             message = f"Cannot quantize {name!r}. {error} The rule ({name!r}, None) leaves it out."
             raise (TypeError if isinstance(error, TypeError) else ValueError)(message) from None

@@ -15,6 +15,7 @@ from roundel.optim.adaptive import scale_by_adam, scale_by_capped_trust_ratio
 from roundel.optim.gradients import check_count
 from roundel.optim.hyperparams import Hyperparam, is_zero, with_hyperparams
 from roundel.optim.precision import check_dtypes, for_real_params, in_float32, with_buffer_dtypes
+from roundel.optim.stacking import StackedLike, Stacking
 from roundel.optim.velocity import scale_by_combined_velocity, scale_by_velocity
 
 Optimizer: TypeAlias = optax.GradientTransformationExtraArgs
@@ -155,11 +156,14 @@ def lamb(
     bias_correction: bool = True,
     mu_dtype: DTypeLike | None = None,
     nu_dtype: DTypeLike | None = None,
+    stacked: StackedLike = None,
 ) -> Optimizer:
     """PopTorch's LAMB: `adamw`'s step u, times min(‖w‖, max_weight_norm) / ‖u‖ for each tensor.
 
-    A `max_weight_norm` of None is no cap, and one of 0 gives `adamw`.
+    A `max_weight_norm` of None is no cap, and one of 0 gives `adamw`. With `stacked`, as in
+    `shadow`, each layer of a stacked leaf has its own norms.
     """
+    stacking = Stacking.of(stacked)
     moments = _adam_moments(bias_correction, False, mu_dtype, nu_dtype)
 
     def build(
@@ -168,7 +172,7 @@ def lamb(
         return optax.chain(
             moments(**rest),
             _decay(weight_decay, mask),
-            scale_by_capped_trust_ratio(max_weight_norm),
+            scale_by_capped_trust_ratio(max_weight_norm, stacking),
             optax.scale(-learning_rate),
         )
 

@@ -12,12 +12,13 @@ from flax import nnx, struct
 from jaxtyping import Array
 
 from roundel.arrays.backends import cpu
-from roundel.arrays.qarray import decode, is_qarray
+from roundel.arrays.qarray import QArray
 from roundel.formats.scaled import BFP, Block
 from roundel.optim import leafwise, shadow_check, shadow_rounding
 from roundel.optim.grid import GridState
 from roundel.optim.leafwise import STOCHASTIC, FormatOrRules, NoiseState, QuantizerRules, widen
 from roundel.optim.like_leaves import map_leaves
+from roundel.optim.stacking import Stack, StackedLike, Stacking, decode_stored
 from roundel.rounding import Rounding
 from roundel.rules import named_leaves
 
@@ -29,6 +30,7 @@ _NARROW, _WIDE = 0, 1
 class _Formats:
     narrow: QuantizerRules
     wide: QuantizerRules
+    stacking: Stacking
 
 
 class ShadowState(struct.PyTreeNode):
@@ -40,7 +42,12 @@ class ShadowState(struct.PyTreeNode):
 
 
 def shadow(
-    narrow: FormatOrRules, wide: FormatOrRules, rounding: Rounding = STOCHASTIC, seed: int = 0
+    narrow: FormatOrRules,
+    wide: FormatOrRules,
+    rounding: Rounding = STOCHASTIC,
+    seed: int = 0,
+    *,
+    stacked: StackedLike = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Follow the parameters with weights on a wide grid, from any place in a chain.
 
@@ -50,15 +57,21 @@ def shadow(
     A leaf whose narrow rule is None is left alone. One whose wide rule is None stays float32 in
     the shadow. The rest of the chain sees `params`; for it to see the wide weights, or to hold
     them as codes, use `with_shadow`.
+
+    `stacked`, such as `{"layers": 0}`, names the axes along which leaves hold several layers or
+    experts. Each of those is then rounded as an array of its own, with its own blocks and scales.
     """
     formats = _Formats(
-        leafwise.quantizer_rules(narrow, rounding), leafwise.quantizer_rules(wide, rounding)
+        leafwise.quantizer_rules(narrow, rounding),
+        leafwise.quantizer_rules(wide, rounding),
+        Stacking.of(stacked),
     )
     leafwise.check_seed(seed)
 
     def init(params: optax.Params) -> ShadowState:
         leaves, structure = jax.tree.flatten(params)
-        pairs = leafwise.shadow_quantizers(formats.narrow, formats.wide, params)
+        axes = formats.stacking.over(params)
+        pairs = leafwise.shadow_quantizers(formats.narrow, formats.wide, params, axes)
         followed = [x if narrow else None for (narrow, _), x in zip(pairs, leaves, strict=True)]
         if any(x is not None and jnp.result_type(x) != jnp.float32 for x in followed):
             warnings.warn(
@@ -81,7 +94,8 @@ def shadow(
         steps = shadow_check.check_update(own, state.noise.steps, updates, followed, offsets)
 
         leaves, structure = jax.tree.flatten(widen(params))
-        quantizers = leafwise.shadow_quantizers(formats.narrow, formats.wide, params)
+        axes = formats.stacking.over(params)
+        quantizers = leafwise.shadow_quantizers(formats.narrow, formats.wide, params, axes)
         for index, (narrow, _) in enumerate(quantizers):
             if narrow is None or offsets[index] is None:
                 offsets[index] = narrow and jnp.zeros_like(leaves[index])
@@ -91,6 +105,7 @@ def shadow(
             rounded,
             list(zip(leaves, offsets, strict=True)),
             *_keys(state, len(leaves)),
+            stacked=axes,
         )
         offset = jax.tree.unflatten(
             structure,
@@ -109,6 +124,8 @@ def bfp_shadow(
     block: Block = (32, 32),
     rounding: Rounding = STOCHASTIC,
     seed: int = 0,
+    *,
+    stacked: StackedLike = None,
 ) -> optax.GradientTransformationExtraArgs:
     """`shadow` in block floating point. Neither width counts the sign.
 
@@ -124,7 +141,7 @@ def bfp_shadow(
             f"wide_bits ({wide_bits}) is less than mantissa_bits ({mantissa_bits}). Raise it: "
             "the shadow has to hold the steps that the narrow weights cannot."
         )
-    return shadow(narrow, wide, rounding, seed)
+    return shadow(narrow, wide, rounding, seed, stacked=stacked)
 
 
 def narrow_params(params: Any, opt_state: optax.OptState) -> Any:
@@ -147,9 +164,9 @@ def narrow_params(params: Any, opt_state: optax.OptState) -> Any:
             narrows = state.formats.narrow.resolve(names)
             pairs = [n and (n, w) for n, w in zip(narrows, wide.resolve(names), strict=True)]
             weights = [(leaves[name], offsets[name]) for name in names]
-            found = map_leaves(
-                shadow_rounding.narrow_value, pairs, weights, *_keys(state, len(names))
-            )
+            axes = [state.formats.stacking.axes_of(name, leaves[name]) for name in names]
+            keys = _keys(state, len(names))
+            found = map_leaves(shadow_rounding.narrow_value, pairs, weights, *keys, stacked=axes)
             leaves |= {name: x for name, x in zip(names, found, strict=True) if x is not None}
         return leaves
 
@@ -166,7 +183,7 @@ def wide_params(params: Any, opt_state: optax.OptState) -> Any:
             stored = state.offset if isinstance(state, ShadowState) else state.wide
             for name, held in ({} if stored is None else _held_for(leaves, stored)).items():
                 if held is not None:
-                    leaves[name] = leaves[name] + held if chained else decode(held)
+                    leaves[name] = leaves[name] + held if chained else decode_stored(held)
         return leaves
 
     return _with_new_leaves(widened, params)
@@ -228,7 +245,7 @@ def _shadows(opt_state: optax.OptState) -> list[ShadowState | GridState]:
 
 def _held_for(leaves: dict[str, Any], stored: Any) -> dict[str, Any]:
     """A state's entries by name: under `optax.multi_transform` it has only some of the leaves."""
-    held = named_leaves(stored, lambda x: x is None or is_qarray(x))
+    held = named_leaves(stored, lambda x: x is None or isinstance(x, QArray | Stack))
     for name, entry in held.items():
         if entry is not None and (name not in leaves or jnp.shape(leaves[name]) != entry.shape):
             raise ValueError(

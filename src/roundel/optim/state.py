@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
-from roundel.arrays import fusion
 from roundel.arrays.qarray import QArray
+from roundel.arrays.quantize import Quantizer
 from roundel.formats.scaled import Int
 from roundel.optim import leafwise
 from roundel.optim.gradients import check_optimizer
@@ -20,7 +20,8 @@ from roundel.optim.leafwise import STOCHASTIC, FormatOrRules, NoiseState, Quanti
 from roundel.optim.like_leaves import map_leaves
 from roundel.optim.precision import in_float32
 from roundel.optim.shadow import ShadowState
-from roundel.optim.state_codes import Buffer, decode_buffer, encode_buffer
+from roundel.optim.stacking import Stack, StackedLike, Stacking, decode_stored
+from roundel.optim.state_codes import Buffer, encode_buffer
 from roundel.optim.state_roles import Role, roles_of
 from roundel.rounding import Rounding
 from roundel.rules import leaf_names
@@ -46,6 +47,7 @@ def quantize_state(
     seed: int = 0,
     *,
     second_moments: Sequence[str] = (),
+    stacked: StackedLike = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Keep the moments in `optimizer`'s state as codes, and decode them for each step.
 
@@ -59,6 +61,7 @@ def quantize_state(
         parameter's path, as in `nu/Dense_0/bias`. None in a rule leaves a buffer in float32.
       rounding: with any but a stochastic one, a moment stalls once its changes are below a step.
       second_moments: the names of fields to store as second moments, whatever the trace shows.
+      stacked: as in `shadow`, over the parameters' paths. A buffer is stacked as its parameter is.
 
     >>> state = quantize_state(optax.adam(1e-3)).init(jnp.ones((64, 64)))
     >>> round(sum(leaf.nbytes for leaf in jax.tree.leaves(state)) / 64**2, 2)
@@ -66,6 +69,7 @@ def quantize_state(
     """
     inner = in_float32(check_optimizer(optimizer))
     rules = leafwise.quantizer_rules(format, rounding, plain_for="quantize_state")
+    stacking = Stacking.of(stacked)
     leafwise.check_seed(seed)
     named = (second_moments,) if isinstance(second_moments, str) else tuple(second_moments)
 
@@ -74,17 +78,22 @@ def quantize_state(
         buffers = _buffers(state)
         places = [i for i, buffer in enumerate(buffers) if buffer is not None]
         named_buffers = jax.tree.unflatten(structure, buffers)
-        quantizers = leafwise.leaf_quantizers(rules, named_buffers)
+        values, axes = [leaves[i] for i in places], stacking.over_buffers(params, named_buffers)
+        quantizers = leafwise.leaf_quantizers(rules, named_buffers, axes)
+        # Scalars are not rounded, so neither is a stack of them.
+        quantizers = [
+            q if x.ndim > len(a) else None for q, x, a in zip(quantizers, values, axes, strict=True)
+        ]
 
         # A buffer that was stored before says what it is, so most steps need no tracing.
-        roles = [getattr(node, "role", None) for node in jax.tree.leaves(before, _is_stored)]
+        roles = [_stored_role(node) for node in jax.tree.leaves(before, _is_stored)]
         if any(q and roles[i] is None for i, q in zip(places, quantizers, strict=True)):
             roles = _find_roles(inner, params, state, named)
         chosen = _heeding_rules(rules, leaf_names(named_buffers), [roles[i] for i in places])
 
         plans = [(q, role) if q else None for q, role in zip(quantizers, chosen, strict=True)]
-        values, keys = [leaves[i] for i in places], noise.keys(len(places))
-        stored = map_leaves(lambda plan, *rest: encode_buffer(*plan, *rest), plans, values, keys)
+        axes = [() if role is Role.EXACT else a for role, a in zip(chosen, axes, strict=True)]
+        stored = map_leaves(_encode, plans, values, noise.keys(len(places)), stacked=axes)
         for i, buffer in zip(places, stored, strict=True):
             leaves[i] = leaves[i] if buffer is None else buffer
         return QuantizedState(jax.tree.unflatten(structure, leaves), noise.advance())
@@ -118,7 +127,7 @@ def quantize_state(
             steps, inner_state = inner.update(grads, _load(state), params, **extra)
             return jax.tree.leaves(steps), store(inner_state, state.inner, like, state.noise)
 
-        steps, new_state = fusion.in_place(step, state)
+        steps, new_state = stacking.in_place(step, state)
         return jax.tree.unflatten(jax.tree.structure(updates), steps), new_state
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -129,9 +138,17 @@ def dequantize_state(state: optax.OptState) -> Any:
     return map_nodes(lambda node: dequantize_state(_load(node)), state, QuantizedState)
 
 
+def _encode(plan: tuple[Quantizer, Role], buffer: Array, key: Array) -> Buffer:
+    return encode_buffer(*plan, buffer, key)
+
+
+def _stored_role(node: Any) -> Role | None:
+    return getattr(node.layers if isinstance(node, Stack) else node, "role", None)
+
+
 def _load(state: QuantizedState) -> Any:
     nodes, structure = jax.tree.flatten(state.inner, _is_stored)
-    decoders = [decode_buffer if isinstance(node, Buffer) else None for node in nodes]
+    decoders = [decode_stored if _stored_role(node) else None for node in nodes]
     found = map_leaves(operator.call, decoders, nodes)
     values = [node if x is None else x for node, x in zip(nodes, found, strict=True)]
     return _shift_mean_squares(jax.tree.unflatten(structure, values), 1)
@@ -139,7 +156,7 @@ def _load(state: QuantizedState) -> Any:
 
 def _is_stored(node: Any) -> bool:
     """Whether a node has a storage of its own, and so is left alone."""
-    return isinstance(node, QArray | Buffer | QuantizedState | ShadowState)
+    return isinstance(node, QArray | Buffer | Stack | QuantizedState | ShadowState)
 
 
 def _buffers(tree: Any) -> list[Any]:

@@ -14,6 +14,7 @@ from flax import serialization
 
 from roundel.arrays.qarray import PARTS, QArray
 from roundel.arrays.quantize import Quantizer
+from roundel.optim.stacking import Stack
 from roundel.optim.state_codes import (
     Buffer,
     Codes,
@@ -96,6 +97,22 @@ def _to_state_dict(buffer: Buffer) -> dict[str, Any]:
     return {name: serialization.to_state_dict(content)}
 
 
+def _stack_to_state_dict(stack: Stack) -> dict[str, Any]:
+    return {"axes": str(stack.axes), "layers": serialization.to_state_dict(stack.layers)}
+
+
+def _stack_from_state_dict(like: Stack, saved: Any) -> Stack:
+    found = saved.get("axes", "()") if isinstance(saved, dict) else "()"
+    if found != str(like.axes):
+        raise ValueError(
+            f"The checkpoint holds codes stacked along the axes {found} where {like.axes} are "
+            "expected. Restore it with the stacked= that it was saved with, if any. This "
+            "optimizer's update takes that state, and stores it anew."
+        )
+    return Stack(serialization.from_state_dict(like.layers, saved["layers"]), like.axes)
+
+
+serialization.register_serialization_state(Stack, _stack_to_state_dict, _stack_from_state_dict)
 for _kind in _KINDS.values():
     serialization.register_serialization_state(
         _kind, _to_state_dict, functools.partial(_converted, read=serialization.from_state_dict)

@@ -5,6 +5,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from roundel.arrays import noise
 from roundel.arrays.backends import choice, cpu
 from roundel.arrays.blocking import Blocking
 from roundel.formats.scaled import BFP
@@ -19,18 +20,27 @@ def hadamard_matrix(size: int) -> np.ndarray:
     return np.asarray(_signs(size)[:, None] * matrix / np.sqrt(size), np.float32)
 
 
-def rotate(x: Array, axes: tuple[int, ...], size: int) -> Array:
-    """Rotate each run of `size` along the last of `axes`, which is first padded to whole runs."""
+def random_signs(key: Array, size: int) -> Array:
+    return jnp.where(noise.uniform(key, (size,)) < 0.5, -1.0, 1.0)
+
+
+def rotate(x: Array, axes: tuple[int, ...], size: int, signs: Array | None = None) -> Array:
+    """Rotate each run of `size` along the last of `axes`, which is first padded to whole runs.
+
+    `signs` multiply each run before the matrix does.
+    """
     axis, x = axes[-1], x.astype(jnp.float32)
     if missing := -x.shape[axis] % size:
         x = jnp.pad(x, [(0, missing * (a == axis)) for a in range(x.ndim)])
     if choice.current() != "recording" or size == 1 or not x.size:
-        return _times(x, axis, hadamard_matrix(size))
+        matrix = hadamard_matrix(size)
+        return _times(x, axis, matrix if signs is None else signs[:, None] * matrix)
     from roundel.arrays.backends.tpu import marks, running
 
     # A kernel cannot hold a table, so it gets the signs as an operand, and builds the rest.
-    signs = np.resize(_signs(size), x.shape[axis]).astype(np.float32)
-    x = x * lax.broadcast_in_dim(signs, x.shape, (axis,))
+    fixed = np.resize(_signs(size), x.shape[axis]).astype(np.float32)
+    row = fixed if signs is None else fixed * jnp.tile(signs, x.shape[axis] // size)
+    x = x * lax.broadcast_in_dim(row, x.shape, (axis,))
     runs = marks.Mark.of(Blocking.of(BFP(1, size), x.shape, axes))
     return running.marked(marks.Mix(x.shape, runs.grain, _times_sylvester, _sylvester), x)
 

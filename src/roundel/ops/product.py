@@ -3,6 +3,7 @@
 A dot or a convolution only says how to compute its three products and which axes they contract.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -19,8 +20,9 @@ from roundel.arrays.sharding import Layouts, compiler_sharded, layouts_of
 from roundel.formats.base import Format
 from roundel.formats.scaled import ScaledFormat
 from roundel.ops.hardware import CPU_HAS_BFLOAT16
-from roundel.ops.operands import Copy, Use, can_be_narrow, copies, stream_keys
+from roundel.ops.operands import Copy, Form, Made, Use, can_be_narrow, copies, masked, stream_keys
 from roundel.ops.recipe import Pass, Recipe
+from roundel.ops.slots import Slot
 
 FORWARD, INPUT_GRAD, WEIGHT_GRAD = range(3)
 
@@ -57,15 +59,20 @@ class Bilinear(Protocol):
 
 
 def product_like(
-    result: Any, operation: Bilinear, recipe: Recipe, input: Array, weight: Array, key: Any
+    result: Any,
+    operation: Bilinear,
+    recipe: Recipe,
+    input: Array,
+    weight: Array,
+    key: Any,
+    slot: Slot | None = None,
 ) -> Array:
     """The operation under the recipe, in the dtype and sharding of the abstract array `result`."""
-    words = grid.checked_key(key, recipe.needs_key)
+    words = grid.checked_key(key, recipe.needs_key or (recipe.takes_key and key is not None))
     layouts = layouts_of(jax.typeof(input), jax.typeof(weight), result)
     plan = _Plan(operation, recipe, (input.dtype, weight.dtype, result.dtype), layouts)
-    return compiler_sharded(lambda *operands: _jitted(plan, *operands, words), result)(
-        input, weight
-    )
+    product = compiler_sharded(lambda *operands: _jitted(plan, *operands, words), result)
+    return product(input, weight, slot or Slot())
 
 
 def promoted(lhs: ArrayLike, rhs: ArrayLike) -> tuple[Array, Array]:
@@ -85,25 +92,29 @@ def prepare(
 ) -> list[Array]:
     """The values of a pass's two operands. `quantize` can watch each quantizer work."""
     prepared, keys = [], stream_keys(key)
-    for use, x in zip(_uses(operation, stage, spec), operands, strict=True):
-        x = use.rotated(x)
+    for use, x in zip(placed(operation, stage, spec), operands, strict=True):
+        x = use.rotated(x, keys)
         if use.quantizer:
-            x = (quantize or Quantizer.__call__)(
-                use.quantizer, x.astype(jnp.float32), use.key(keys)
-            )
-            x = x.astype(jnp.bfloat16) if use.quantizer.format.exact_in_bfloat16 else x
+            quantizer = use.quantizer
+            x = (quantize or Quantizer.__call__)(quantizer, x.astype(jnp.float32), use.key(keys))
+            is_narrow = quantizer.is_plain and quantizer.format.exact_in_bfloat16
+            x = x.astype(jnp.bfloat16) if is_narrow else x
             x = lax.optimization_barrier(x)
         prepared.append(x)
     return prepared
 
 
-def _uses(operation: Bilinear, stage: int, spec: Pass) -> list[Use]:
+def placed(operation: Bilinear, stage: int, spec: Pass) -> list[Use]:
+    """A pass's two quantizers, on the axes that the operation contracts."""
     uses = []
     for side, axes in enumerate(operation.axes(stage, bool(spec.hadamard))):
-        operand, placed = (spec.left, spec.right)[side], None
+        operand, quantizer = (spec.left, spec.right)[side], None
         if isinstance(operand, Quantizer):
-            placed = Quantizer(operand.format, operand.rounding, axis=axes.axis_for(operand.format))
-        uses.append(Use(placed, spec.hadamard, axes.runs, 2 * stage + side))
+            blocks = axes.axis_for(operand.grid_format)
+            spanned = {"blocks": blocks, "runs": axes.runs, "channel": axes.summed}
+            quantizer = operand.along(spanned[operand.spans])
+        stream = 2 * stage + side
+        uses.append(Use(quantizer, spec.hadamard, axes.runs, stream, fresh_signs=spec.fresh_signs))
     return uses
 
 
@@ -118,12 +129,8 @@ class _Plan(NamedTuple):
 
     def uses(self, stage: int) -> list[Use | None]:
         """What a pass does to each of its operands; None where it reuses an earlier copy."""
-        forward, input_grad, weight_grad = (
-            self.recipe.forward,
-            self.recipe.input_grad,
-            self.recipe.weight_grad,
-        )
-        spec = (forward, input_grad, weight_grad)[stage]
+        forward, input_grad, _ = self.recipe.passes
+        spec = self.recipe.passes[stage]
         operands = (spec.left, spec.right)
         earlier = (operands, (None, forward.right), (input_grad.left, forward.left))[stage]
         input, weight, cotangent = self.dtypes
@@ -136,16 +143,18 @@ class _Plan(NamedTuple):
             return dtypes[side] == jnp.bfloat16 and not spec.hadamard
 
         # Beside a float32 operand, bare codes would gain nothing.
-        factored = is_narrow(0) and is_narrow(1)
-        uses = zip(operands, _uses(self.operation, stage, spec), strict=True)
-        return [None if x == "reuse" else use._replace(factored=factored) for x, use in uses]
+        form: Form = "factored" if is_narrow(0) and is_narrow(1) else "values"
+        uses = zip(operands, placed(self.operation, stage, spec), strict=True)
+        return [None if x == "reuse" else use._replace(form=form) for x, use in uses]
 
 
 def _multiply(operation: Bilinear, stage: int, *operands: Copy) -> Array:
     """The codes go through the matrix unit, and their scales multiply its result."""
     factors, scales = [], []
     for side, copy in enumerate(operands):
-        scale = None if copy.scale is None else operation.onto_result(stage, side, copy.scale)
+        scale = None
+        if copy.scale is not None and copy.block_scale is None:
+            scale = operation.onto_result(stage, side, copy.scale)
         factors.append(copy.values if scale is None else copy.codes)
         scales += [] if scale is None else [scale]
     if [scale.size for scale in scales] == [1, 1]:
@@ -171,41 +180,90 @@ def _compute(operation: Bilinear, stage: int, left: Array, right: Array) -> Arra
     return lax.platform_dependent(left, right, cpu=in_float32, default=as_they_are)
 
 
+def _pass(
+    plan: _Plan, stage: int, left: Copy, right: Copy, keys: Array | None, slot: Slot
+) -> tuple[Array, Array | None]:
+    """A pass's result in its dtype, and what the watcher makes of it."""
+    spec, key, watched = plan.recipe.passes[stage], None, None
+    result = _multiply(plan.operation, stage, left, right)
+    if slot.watcher:
+        operands, still = lax.stop_gradient(((left, right), result))
+        watched = slot.watcher.result(plan.operation, stage, spec, operands, still, key)
+    return result.astype(plan.dtypes[(2, 0, 1)[stage]]), watched
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _product(plan: _Plan, input: Array, weight: Array, keys: Array | None) -> Array:
+def _product(plan: _Plan, input: Array, weight: Array, slot: Slot, keys: Array | None) -> Array:
+    slot = Slot(slot.memories)
     sides = zip((input, weight), plan.uses(FORWARD), strict=True)
-    used = [copies(x, [use], keys, plan.layouts)[0] for x, use in sides]
-    return _multiply(plan.operation, FORWARD, *used).astype(plan.dtypes[2])
+    left, right = (copies(x, [use], keys, plan.layouts, slot)[0].copy for x, use in sides)
+    return _pass(plan, FORWARD, left, right, keys, slot)[0]
 
 
-def _forward(plan: _Plan, input: Array, weight: Array, keys: Array | None) -> tuple[Array, Any]:
+def _forward(
+    plan: _Plan, input: Array, weight: Array, slot: Slot, keys: Array | None
+) -> tuple[Array, Any]:
     """The backward passes' copies are made now: the operand is read once, and saved narrow."""
-    input_uses = plan.uses(FORWARD)[0], plan.uses(WEIGHT_GRAD)[1]
-    weight_uses = plan.uses(FORWARD)[1], plan.uses(INPUT_GRAD)[1]
-    used_input, later_input = copies(input, input_uses, keys, plan.layouts)
-    used_weight, later_weight = copies(weight, weight_uses, keys, plan.layouts)
-    result = _multiply(plan.operation, FORWARD, used_input, used_weight)
-    saved = later_input or used_input, later_weight or used_weight, keys
-    return result.astype(plan.dtypes[2]), saved
+
+    def now_and_later(x: Array, side: int, later_stage: int) -> list[Any]:
+        uses = plan.uses(FORWARD)[side], plan.uses(later_stage)[1]
+        if not plan.recipe.passes[later_stage].requantize:
+            return copies(x, uses, keys, plan.layouts, slot)
+        (now,) = copies(x, uses[:1], keys, plan.layouts, slot)
+        return [now, *copies(now.copy.values, uses[1:], keys, plan.layouts, slot)]
+
+    used_input, later_input = now_and_later(input, 0, WEIGHT_GRAD)
+    used_weight, later_weight = now_and_later(weight, 1, INPUT_GRAD)
+    result, watched = _pass(plan, FORWARD, used_input.copy, used_weight.copy, keys, slot)
+    notes = [_notes(made) for made in (used_input, used_weight, later_weight, later_input)]
+    saved = (later_input or used_input).copy, (later_weight or used_weight).copy
+    return result, (*saved, slot, keys, notes, watched)
 
 
-def _backward(plan: _Plan, saved: Any, cotangent: Array) -> tuple[Array, Array, None]:
-    input, weight, keys = saved
+def _backward(plan: _Plan, saved: Any, cotangent: Array) -> tuple[Array, Array, Slot, None]:
+    input, weight, slot, keys, notes, watched = saved
     uses = plan.uses(INPUT_GRAD)[0], plan.uses(WEIGHT_GRAD)[0]
-    first, second = copies(cotangent, uses, keys, plan.layouts)
-    return (
-        _multiply(plan.operation, INPUT_GRAD, first, weight).astype(plan.dtypes[0]),
-        _multiply(plan.operation, WEIGHT_GRAD, second or first, input).astype(plan.dtypes[1]),
-        None,
+    first, second = copies(cotangent, uses, keys, plan.layouts, slot)
+    by_input = _pass(plan, INPUT_GRAD, first.copy, weight, keys, slot)
+    by_weight = _pass(plan, WEIGHT_GRAD, (second or first).copy, input, keys, slot)
+    notes = [*notes[:2], _notes(first), notes[2], _notes(second), notes[3]]
+    learnt = _slot_cotangent(slot, notes, [watched, by_input[1], by_weight[1]])
+    return by_input[0], by_weight[0], learnt, None
+
+
+def _notes(made: Made | None) -> tuple[Array | None, Array | None]:
+    return (None, None) if made is None else (made.observed, made.watched)
+
+
+def _slot_cotangent(slot: Slot, operands: list[Any], results: list[Any]) -> Slot:
+    """From the notes on the six operands, and the watcher's on the three results."""
+    zeros = jax.tree.map(jnp.zeros_like, slot)
+    memories = tuple(
+        memory
+        if seen is None
+        else memory._replace(seen=memory.seen + seen, visits=memory.visits + 1)
+        for memory, (seen, _) in zip(zeros.memories, operands, strict=True)
     )
+    if slot.watcher is None:
+        return dataclasses.replace(zeros, memories=memories)
+    rows = [zeros.probe[0, 0] if watched is None else watched for _, watched in operands]
+    probe = jnp.array([[*rows[2 * stage : 2 * stage + 2], results[stage]] for stage in range(3)])
+    return Slot(memories, probe, slot.watcher)
 
 
 _product.defvjp(_forward, _backward)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _jitted(plan: _Plan, input: Array, weight: Array, key: Array | None) -> Array:
-    return _product(plan, input, weight, stream_keys(key))
+def _jitted(plan: _Plan, input: Array, weight: Array, slot: Slot, key: Array | None) -> Array:
+    keys = stream_keys(key)
+    input, weight = (
+        masked(use, x, keys, slot) if use.quantizer and use.quantizer.gradient == "masked" else x
+        for x, use in zip(
+            (input, weight), placed(plan.operation, FORWARD, plan.recipe.forward), strict=True
+        )
+    )
+    return _product(plan, input, weight, slot, keys)
 
 
 def precision_for(x: Array) -> lax.Precision:

@@ -3,11 +3,12 @@
 import dataclasses
 from typing import Any, Literal, TypeAlias
 
-from roundel.arrays.quantize import Quantizer, require_plain
+from roundel.arrays.quantize import Quantizer, QuantizerLike, as_quantizer, require_usual_call
 from roundel.formats.base import is_integer
 from roundel.formats.elements import FixedPoint
 from roundel.formats.names import FormatLike
 from roundel.formats.scaled import BFP, MX, NVFP4, Int, Scaled
+from roundel.ops.stateful import LearnedStep
 from roundel.rounding import Rounding, nearest, stochastic
 
 Operand: TypeAlias = Quantizer | Literal["reuse"] | None
@@ -17,26 +18,41 @@ Operand: TypeAlias = Quantizer | Literal["reuse"] | None
 class Pass:
     """How the two operands of one product are treated.
 
-    Each is a `Quantizer` (a bare format rounds to nearest), None to stay in float, or "reuse" to
-    take the copy that an earlier pass made. A quantizer starts from the original operand, and its
-    blocks follow this product's own contracted axes.
+    Each is a `Quantizer` (a bare format rounds to nearest), a function `f(x, *, key, axis)`, None
+    to stay in float, or "reuse" to take the copy that an earlier pass made. A quantizer starts
+    from the original operand, and its blocks follow this product's own contracted axes.
 
-    `hadamard=n` first rotates runs of n along the contracted axis of both operands, by a Hadamard
-    matrix with fixed random signs. That spreads outliers and leaves the exact product as it is.
+    Args:
+      hadamard: first rotate runs of this length along the contracted axis of both operands, by a
+        Hadamard matrix with random signs. That spreads outliers, and keeps the exact product.
+      fresh_signs: draw those signs from each call's key. Otherwise they are fixed.
+      requantize: in a backward pass, round the forward pass's copy of the right operand again, and
+        not the original. With unbiased rounding, that gives the quantized model's own gradient.
     """
 
     left: Operand
     right: Operand
     hadamard: int
+    fresh_signs: bool
+    requantize: bool
 
     def __init__(
-        self, left: Operand | FormatLike, right: Operand | FormatLike, hadamard: int = 0
+        self,
+        left: Operand | QuantizerLike,
+        right: Operand | QuantizerLike,
+        hadamard: int = 0,
+        *,
+        fresh_signs: bool = False,
+        requantize: bool = False,
     ) -> None:
         if not is_integer(hadamard) or hadamard < 0 or hadamard & (hadamard - 1):
             raise ValueError(f"hadamard must be a power of two, or 0 for none, not {hadamard!r}.")
-        object.__setattr__(self, "left", _operand(left))
-        object.__setattr__(self, "right", _operand(right))
-        object.__setattr__(self, "hadamard", int(hadamard))
+        if fresh_signs and not hadamard:
+            raise ValueError("fresh_signs belongs to a Hadamard transform. Give hadamard=n too.")
+        if requantize and right == "reuse":
+            raise ValueError('"reuse" takes the forward copy as it is. Leave out requantize.')
+        vars(self).update(left=_operand(left), right=_operand(right), hadamard=int(hadamard))
+        vars(self).update(fresh_signs=bool(fresh_signs), requantize=bool(requantize))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,8 +78,7 @@ class Recipe:
     name: str = dataclasses.field(default="custom", compare=False)
 
     def __post_init__(self) -> None:
-        passes = (self.forward, self.input_grad, self.weight_grad)
-        if not all(isinstance(each, Pass) for each in passes):
+        if not all(isinstance(each, Pass) for each in self.passes):
             raise TypeError(
                 "A Recipe is made of passes, as in Recipe(Pass(input_format, weight_format)). "
                 "For one format everywhere, use Recipe.uniform(format)."
@@ -83,18 +98,46 @@ class Recipe:
                     'A pass with a Hadamard transform shares no copies. Replace "reuse" by a '
                     "quantizer, or None."
                 )
+        if self.forward.requantize:
+            raise ValueError("requantize is for the backward passes. Leave it out of forward.")
+        for each in self.passes[1:]:
+            if each.requantize and self.forward.hadamard:
+                raise ValueError(
+                    "A forward pass with a Hadamard transform shares no copies. Leave out "
+                    "requantize."
+                )
+            if any(getattr(x, "gradient", None) == "masked" for x in (each.left, each.right)):
+                raise ValueError(
+                    "Only the forward pass has a gradient to mask, or a step to learn. Give the "
+                    'backward passes plain quantizers, or "reuse".'
+                )
+        if isinstance(self.forward.left, LearnedStep) and self.forward.left.per_channel:
+            raise ValueError(
+                "An input's rows change from batch to batch, so it has one step in all. Give it "
+                "LearnedStep(bits, per_channel=False)."
+            )
         if not self.quantizers:
             raise ValueError("This recipe quantizes nothing. Give at least one operand a format.")
 
     @property
+    def passes(self) -> tuple[Pass, Pass, Pass]:
+        return self.forward, self.input_grad, self.weight_grad
+
+    @property
     def quantizers(self) -> list[Quantizer]:
-        passes = (self.forward, self.input_grad, self.weight_grad)
-        return [q for each in passes for q in (each.left, each.right) if isinstance(q, Quantizer)]
+        operands = (operand for each in self.passes for operand in (each.left, each.right))
+        return [operand for operand in operands if isinstance(operand, Quantizer)]
 
     @property
     def needs_key(self) -> bool:
         """Whether any pass rounds at random."""
-        return any(quantizer.needs_key for quantizer in self.quantizers)
+        has_signs = any(each.fresh_signs for each in self.passes)
+        return has_signs or any(quantizer.needs_key for quantizer in self.quantizers)
+
+    @property
+    def takes_key(self) -> bool:
+        """Whether a key may change the result, as it may that of a user's function."""
+        return self.needs_key or any(quantizer.takes_key for quantizer in self.quantizers)
 
     def __str__(self) -> str:
         return self.name
@@ -187,16 +230,16 @@ class Recipe:
         return dataclasses.replace(recipe, name=name)
 
 
-def _operand(operand: Operand | FormatLike) -> Operand:
+def _operand(operand: Operand | QuantizerLike) -> Operand:
     if operand is None:
         return None
     if operand == "reuse":
         return "reuse"
-    quantizer = operand if isinstance(operand, Quantizer) else Quantizer(operand)
-    require_plain(quantizer, "a recipe")
-    if quantizer.axis != -1 or quantizer.gradient != "straight":
+    quantizer = as_quantizer(operand)
+    require_usual_call(quantizer, "a recipe")
+    if quantizer.axis != -1 or isinstance(quantizer.gradient, Quantizer):
         raise ValueError(
-            "In a recipe, the product chooses each quantizer's axis and the backward passes give "
-            "its gradient. Leave axis and gradient at their defaults."
+            "In a recipe, the product chooses each quantizer's axis and the backward passes round "
+            'the gradients. Leave axis at its default, and gradient "straight" or "masked".'
         )
     return quantizer

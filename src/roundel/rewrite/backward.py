@@ -65,6 +65,11 @@ def restated(
     site: Site, lhs: Array, rhs: Array, recipe: Recipe, key: Any
 ) -> tuple[Array, Array, Pass]:
     """The backward pass of `recipe` as a forward pass of this site, and its two operands."""
+    if any(quantizer.gradient == "masked" for quantizer in recipe.quantizers):
+        raise ValueError(
+            f"The function holds its own backward product at {site.path}, which {recipe} could "
+            "not mask. Take the gradient outside quantize_matmuls, or give the site another recipe."
+        )
     firsts: tuple[Operand, Operand]
     if site.stage == INPUT_GRAD:
         spec, firsts = recipe.input_grad, (None, recipe.forward.right)
@@ -76,9 +81,15 @@ def restated(
     for side, operand, first in zip(sides, (spec.left, spec.right), firsts, strict=True):
         if operand != "reuse":
             fresh[side] = operand
-        elif first is not None:
+        requantized = spec.requantize and side != site.cotangent_side
+        if first is not None and (operand == "reuse" or requantized):
             operands[side] = _earlier_copy(site, side, first, operands[side], key)
-    return operands[0], operands[1], Pass(*site.ordered(fresh), spec.hadamard)
+    left, right = site.ordered(fresh)
+    return (
+        operands[0],
+        operands[1],
+        dataclasses.replace(spec, left=left, right=right, requantize=False),
+    )
 
 
 def quantized(site: Site, lhs: Array, rhs: Array, recipe: Recipe, key: Any) -> Array:

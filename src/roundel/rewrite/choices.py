@@ -9,7 +9,7 @@ from roundel.arrays.quantize import Quantizer
 from roundel.ops.conv import Convolution
 from roundel.ops.names import as_recipe
 from roundel.ops.product import FORWARD
-from roundel.ops.recipe import Pass, Recipe
+from roundel.ops.recipe import Recipe
 from roundel.rewrite.plan import closure_sites, is_quantized_already
 from roundel.rewrite.sites import Site
 from roundel.rewrite.tracing import Traced
@@ -144,6 +144,6 @@ def _needs_a_weight(recipe: Recipe) -> bool:
 
 def _keeping_the_weight(recipe: Recipe) -> Recipe:
     forward, input_grad = (
-        Pass(each.left, None, each.hadamard) for each in (recipe.forward, recipe.input_grad)
+        dataclasses.replace(each, right=None) for each in (recipe.forward, recipe.input_grad)
     )
     return dataclasses.replace(recipe, forward=forward, input_grad=input_grad)

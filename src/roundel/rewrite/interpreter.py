@@ -1,7 +1,7 @@
 """Evaluating a plan, with each product handed to a function of the caller's."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -15,8 +15,9 @@ from roundel.rewrite.custom_rules import call_with_rules
 from roundel.rewrite.plan import CUSTOM_CALLS, Container, Plan, scan_counts
 from roundel.rewrite.sites import Site
 
-Product: TypeAlias = Callable[[Array, Array, Array | None], Array]
-"""(lhs, rhs, key) -> result. The key differs by site, loop step and shard."""
+Product: TypeAlias = Callable[..., Array]
+"""(lhs, rhs, key) -> result. The key differs by site, loop step and shard. A site that has a slot
+gets it as a fourth argument."""
 Choice: TypeAlias = Callable[[Site], Product | None]
 """What computes a site, or None to leave it as it is."""
 
@@ -31,6 +32,8 @@ class Interpreter:
     key: Array | None
     unchecked_axes: tuple[Any, ...] = ()
     """Mesh axes of a `shard_map` that does not track which values vary along them."""
+    slots: Mapping[int, object] = dataclasses.field(default_factory=dict)
+    """A pytree for any site's number, with the leading axes `site.loops`, which scans slice."""
 
     def run(self, plan: Plan, *args: Any) -> list[Any]:
         jaxpr = plan.jaxpr
@@ -53,6 +56,12 @@ class Interpreter:
     def _with_key(self, key: Array | None) -> "Interpreter":
         return dataclasses.replace(self, key=key)
 
+    def _with_slots(self, slots: Mapping[int, object]) -> "Interpreter":
+        return dataclasses.replace(self, slots=slots)
+
+    def _slots_in(self, plan: Plan) -> dict[int, object]:
+        return {s.number: self.slots[s.number] for s in plan.sites if s.number in self.slots}
+
     def _at_step(self, step: Array) -> "Interpreter":
         return self if self.key is None else self._with_key(noise.fold(self.key, step))
 
@@ -61,7 +70,10 @@ class Interpreter:
     ) -> Sequence[Any]:
         if isinstance(step, Site) and (product := self.choose(step)):
             lhs, rhs = map(jnp.asarray, args)
-            return [product(lhs, rhs, self._site_key(step, lhs))]
+            slot = (
+                [_varying_like(self.slots[step.number], lhs)] if step.number in self.slots else []
+            )
+            return [product(lhs, rhs, self._site_key(step, lhs), *slot)]
         if isinstance(step, Container) and self._must_enter(step):
             return self._container(eqn, step, args)
         return bind(eqn, *args)
@@ -91,10 +103,12 @@ class Interpreter:
             return lambda *inner: self.run(plan, *inner)
 
         if name in CUSTOM_CALLS:
+            # The function's own rule would give a slot no cotangent.
+            bare = self._with_slots({})
             return call_with_rules(
                 lambda *inner: bind(eqn, *inner),
                 container,
-                lambda plan, key, *inner: self._with_key(key).run(plan, *inner),
+                lambda plan, key, *inner: bare._with_key(key).run(plan, *inner),
                 self.key,
                 args,
             )
@@ -116,14 +130,14 @@ class Interpreter:
         fixed, carried = scan_counts(params)
 
         def step(carry: list[Any], sliced: Any) -> tuple[list[Any], list[Any]]:
-            index, xs = sliced
-            results = self._at_step(index).run(body, *args[:fixed], *carry, *xs)
+            index, slots, xs = sliced
+            results = self._at_step(index)._with_slots(slots).run(body, *args[:fixed], *carry, *xs)
             return results[:carried], results[carried:]
 
         steps = None if self.key is None else jnp.arange(params["length"], dtype=jnp.uint32)
         settings = {setting: params[setting] for setting in ("length", "reverse", "unroll")}
         first, xs = args[fixed : fixed + carried], args[fixed + carried :]
-        last, ys = lax.scan(step, first, (steps, xs), **settings)
+        last, ys = lax.scan(step, first, (steps, self._slots_in(body), xs), **settings)
         return [*last, *ys]
 
     def _while(self, params: Any, body: Plan, test: Plan, args: list[Any]) -> list[Any]:
@@ -144,23 +158,34 @@ class Interpreter:
         split = [a for a in jax.tree.leaves([tuple(s) for s in params["in_specs"]]) if a in axes]
         unchecked = (*self.unchecked_axes, *(() if params["check_vma"] else split))
 
-        def shard(key: Array | None, *inner: Any) -> tuple[Any, ...]:
-            return tuple(Interpreter(self.choose, key, unchecked).run(body, *inner))
+        def shard(key: Array | None, slots: dict[int, object], *inner: Any) -> tuple[Any, ...]:
+            return tuple(Interpreter(self.choose, key, unchecked, slots).run(body, *inner))
 
         mapped = jax.shard_map(
             shard,
             mesh=params["mesh"],
-            in_specs=(jax.P(), *params["in_specs"]),
+            in_specs=(jax.P(), jax.P(), *params["in_specs"]),
             out_specs=tuple(params["out_specs"]),
             axis_names=axes,
             check_vma=params["check_vma"],
         )
-        return jax.jit(mapped)(self.key, *args)
+        return jax.jit(mapped)(self.key, self._slots_in(body), *args)
 
 
 def bind(eqn: core.JaxprEqn, *args: Any) -> Sequence[Any]:
     results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
     return results if eqn.primitive.multiple_results else [results]
+
+
+def _varying_like(slot: object, operand: Array) -> object:
+    """Inside `shard_map`, each shard gives the slot its own cotangent, and those are summed."""
+    axes = jax.typeof(operand).manual_axis_type.varying
+
+    def varied(x: Array) -> Array:
+        missing = tuple(axes - jax.typeof(x).manual_axis_type.varying)
+        return lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(varied, slot)
 
 
 def _until_all_stop(goes_on: Any, step: Any, rank: int) -> tuple[Any, Any]:

@@ -9,6 +9,7 @@ from jaxtyping import Array
 from roundel.arrays import noise
 from roundel.ops.product import FORWARD
 from roundel.ops.recipe import Recipe
+from roundel.ops.slots import Slot
 from roundel.rewrite import backward, choices
 from roundel.rewrite.interpreter import Choice, Interpreter, Product
 from roundel.rewrite.plan import plan_of
@@ -83,7 +84,9 @@ def replace_matmuls(fn: Callable[..., Any], choose: Choice) -> Callable[..., Any
     return with_rounding_key(fn, replaced)
 
 
-def _under(recipe: Recipe, site: Site, lhs: Array, rhs: Array, key: Any) -> Array:
+def _under(
+    recipe: Recipe, site: Site, lhs: Array, rhs: Array, key: Any, slot: Slot | None = None
+) -> Array:
     if site.stage == FORWARD:
-        return site.quantized(lhs, rhs, recipe, key)
+        return site.quantized(lhs, rhs, recipe, key, slot)
     return backward.quantized(site, lhs, rhs, recipe, key)

@@ -16,6 +16,7 @@ from roundel.ops.conv import Convolution
 from roundel.ops.dot import Dot
 from roundel.ops.product import FORWARD, Bilinear, product_like
 from roundel.ops.recipe import Recipe
+from roundel.ops.slots import Slot
 from roundel.rewrite.origins import Weight, shape_of
 
 RECOMPUTED = "rematted_computation"
@@ -127,10 +128,12 @@ class Site:
         """The product as the function wrote it."""
         return self.eqn.primitive.bind(lhs, rhs, **self.eqn.params)
 
-    def quantized(self, lhs: Array, rhs: Array, recipe: Recipe, key: Any = None) -> Array:
+    def quantized(
+        self, lhs: Array, rhs: Array, recipe: Recipe, key: Any = None, slot: Slot | None = None
+    ) -> Array:
         """The product under a recipe, in the dtype and sharding that the function asked for."""
         operands = self.ordered((as_float(lhs), as_float(rhs)))
-        return product_like(self.eqn.outvars[0].aval, self.operation, recipe, *operands, key)
+        return product_like(self.eqn.outvars[0].aval, self.operation, recipe, *operands, key, slot)
 
 
 def as_float(x: Any) -> Array:

@@ -59,7 +59,8 @@ def compile_quickly(quick):
     if jax.__version_info__ < (0, 11):
         os.environ["XLA_FLAGS"] = (
             f"--xla_flags_reset=true --xla_cpu_use_fusion_emitters={str(not quick).lower()} "
-            + USERS_FLAGS
+            # Cutting a small program in pieces for other cores takes a third more work.
+            "--xla_cpu_parallel_codegen_split_count=1 " + USERS_FLAGS
         )
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
-from roundel.arrays.quantize import Quantizer
+from roundel.arrays.quantize import Quantizer, require_usual_call
 from roundel.optim import leafwise
 from roundel.optim.gradients import check_optimizer
 from roundel.optim.leafwise import STOCHASTIC, FormatOrRules, NoiseState, QuantizerRules, widen
@@ -94,7 +94,7 @@ def with_shadow(
     has a float32 shadow. `update(..., as_params=True)` returns the new parameters in place of
     updates, for grids so wide that p + (q - p) is not q. `stacked` is as in `shadow`.
     """
-    wide_rules = leafwise.quantizer_rules(wide, rounding, plain_for="with_shadow")
+    wide_rules = leafwise.quantizer_rules(wide, rounding, plain_for="with_shadow's wide")
     return _owning_the_step("with_shadow", optimizer, narrow, wide_rules, rounding, seed, stacked)
 
 
@@ -123,7 +123,8 @@ def _owning_the_step(
     stacked: StackedLike,
 ) -> optax.GradientTransformationExtraArgs:
     inner = check_optimizer(optimizer)
-    narrow_rules = leafwise.quantizer_rules(narrow, rounding, plain_for=who)
+    narrow_rules = leafwise.quantizer_rules(narrow, rounding)
+    narrow_rules.map(lambda quantizer: require_usual_call(quantizer, who))
     stacking = Stacking.of(stacked)
     leafwise.check_seed(seed)
 
@@ -133,7 +134,7 @@ def _owning_the_step(
         pairs = leafwise.shadow_quantizers(narrow_rules, rules, params, stacking.over(params))
         dtypes = map(jnp.result_type, jax.tree.leaves(params))
         return [
-            _Landing(narrow, leafwise.carrier(narrow.format, dtype), wide) if narrow else None
+            _Landing(narrow, leafwise.carrier(narrow, dtype), wide) if narrow else None
             for (narrow, wide), dtype in zip(pairs, dtypes, strict=True)
         ]
 

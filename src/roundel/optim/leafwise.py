@@ -13,10 +13,9 @@ from jaxtyping import Array
 from roundel.arrays import fusion, grid, noise
 from roundel.arrays.blocking import Blocking
 from roundel.arrays.qarray import QArray, encode
-from roundel.arrays.quantize import Quantizer, require_plain
+from roundel.arrays.quantize import Quantizer, QuantizerLike, as_quantizer, require_plain
 from roundel.arrays.sharding import compiler_sharded, is_spread, layouts_of, sharding_of
-from roundel.formats.base import Format, is_integer
-from roundel.formats.names import FormatLike
+from roundel.formats.base import is_integer
 from roundel.formats.scaled import BFP
 from roundel.optim.stacking import Axes, layer_shape
 from roundel.rounding import Rounding, stochastic
@@ -25,8 +24,9 @@ from roundel.rules import Rules, RulesLike, as_rules, leaf_names
 STATE_VERSION = 1
 T = TypeVar("T")
 
-FormatOrRules: TypeAlias = FormatLike | Quantizer | RulesLike[FormatLike | Quantizer | None]
-"""One format for every leaf, or rules. A `Quantizer` brings its own rounding and axis."""
+FormatOrRules: TypeAlias = QuantizerLike | RulesLike[QuantizerLike | None]
+"""One format for every leaf, or rules. A `Quantizer` brings its own rounding and axis, and so does
+a function `f(x, *, key, axis)`."""
 QuantizerRules: TypeAlias = Rules[Quantizer | None]
 
 
@@ -72,7 +72,7 @@ def quantizer_rules(
 ) -> QuantizerRules:
     """Rules whose values are quantizers. Only a rule can say None; a missing format is an error.
 
-    `plain_for` names a user that reads the quantizers' settings, and does not call them.
+    `plain_for` names a user that stores codes, which only a format and a rounding give.
     """
     require_static(rounding=rounding)
     rounding = stochastic if rounding is STOCHASTIC else rounding
@@ -82,7 +82,7 @@ def quantizer_rules(
             'rules, such as [("bias", None), ("*", roundel.BFP(7))].'
         )
     rules = as_rules(format_or_rules).map(
-        lambda v: v if v is None or isinstance(v, Quantizer) else Quantizer(v, rounding)
+        lambda v: None if v is None else as_quantizer(v, rounding)
     )
     if plain_for:
         rules.map(lambda quantizer: require_plain(quantizer, plain_for))
@@ -130,7 +130,7 @@ def _checked(
             if quantizer is not None:
                 require_real(leaf, "A format")
                 shape = layer_shape(grid.checked_array(leaf), axes)
-                Blocking.of(quantizer.format, shape, quantizer.axis)
+                Blocking.of(quantizer.grid_format, shape, quantizer.axis)
         except (TypeError, ValueError) as error:
             message = f"Cannot quantize {name!r}. {error} The rule ({name!r}, None) leaves it out."
             raise (TypeError if isinstance(error, TypeError) else ValueError)(message) from None
@@ -144,6 +144,8 @@ def encode_with(quantizer: Quantizer, x: Array, key: Array) -> QArray:
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def round_for(dtype: Any, quantizer: Quantizer, value: Array, key: Array) -> Array:
     """A float32 value on the quantizer's grid, in `dtype`."""
+    if not quantizer.is_plain:
+        return quantizer(value, key).astype(dtype)
     format, axis = quantizer.format, quantizer.axis
     layouts = layouts_of(jax.typeof(value))
 
@@ -157,11 +159,12 @@ def round_for(dtype: Any, quantizer: Quantizer, value: Array, key: Array) -> Arr
     return compiler_sharded(scheduled, jax.typeof(value))(value, key)
 
 
-def carrier(format: Format, dtype: Any) -> Any:
+def carrier(quantizer: Quantizer, dtype: Any) -> Any:
     """The dtype in which a TPU's kernel hands on values that are meant for `dtype`.
 
     That is bfloat16, to halve the traffic, where it holds every value of the format.
     """
+    format = quantizer.format if quantizer.is_plain else None
     halves = isinstance(format, BFP) and format.exact_in_bfloat16 and dtype == jnp.float32
     return np.dtype(jnp.bfloat16 if halves and fusion.uses_kernels() else dtype)
 

@@ -50,7 +50,7 @@ def _share_a_kernel(pair: Pair) -> bool:
 
 
 def _of_sum(quantizer: Quantizer, param: Array, offset: Array, key: Array) -> Array:
-    is_scaled = isinstance(quantizer.format, ScaledFormat)
+    is_scaled = isinstance(quantizer.grid_format, ScaledFormat)
     if _is_plain(quantizer) and is_scaled and cpu.suits_cpu_loops(param):
         return _adding_twice(quantizer, param, offset, key)
     return quantizer(param + offset, key)
@@ -72,7 +72,7 @@ def _pass_tangents(quantizer: Quantizer, primals: Any, tangents: Any) -> Any:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _both(pair: Pair, param: Array, offset: Array, *keys: Array) -> tuple[Array, Array]:
-    dtype = carrier(pair[0].format, jnp.float32)
+    dtype = carrier(pair[0], jnp.float32)
 
     def step(offset: Array) -> tuple[Array, Array]:
         value = param + offset

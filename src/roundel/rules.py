@@ -2,17 +2,24 @@
 
 import dataclasses
 import fnmatch
+import functools
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from glob import escape
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import jax
+import numpy as np
 
 from roundel.spelling import did_you_mean
 
 T = TypeVar("T")
 U = TypeVar("U")
 Pattern: TypeAlias = str | re.Pattern[str]
+Layers: TypeAlias = tuple[slice, ...]
+"""Some layers of each scan, outermost first."""
+
+_INDEX = r"(?:first|last|-?\d+|(?:-?\d+)?:(?:-?\d+)?(?::[1-9]\d*)?)"
 
 
 def path_name(path: Sequence[Any]) -> str:
@@ -48,11 +55,48 @@ def matches(pattern: Pattern, name: str) -> bool:
 
     >>> [matches(p, "params/Dense_1/bias") for p in ("bias", "Dense_*/bias", "Dense_1", "Dense")]
     [True, True, True, False]
+
+    A leading slash ties a glob to the start of the path. Braces, or ", ", give alternatives.
+
+    >>> [matches(p, "block/up") for p in ("/up", "/block/up", "{up,down}", "head, block/up")]
+    [False, True, True, True]
     """
     if isinstance(pattern, re.Pattern):
         return pattern.search(name) is not None
     # Torch separates with dots and flax with slashes; one pattern serves both.
-    return fnmatch.fnmatchcase(f"/{name}/".replace(".", "/"), f"*/{pattern}/*".replace(".", "/"))
+    return _compiled(pattern).match(f"/{name}/".replace(".", "/")) is not None
+
+
+def alternatives(glob: str) -> list[str]:
+    """The globs that one with braces or commas stands for.
+
+    >>> alternatives("head, {q,k}/kernel")
+    ['head', 'q/kernel', 'k/kernel']
+    """
+    if braces := re.search(r"\{([^{}]*,[^{}]*)\}", glob):
+        before, after = glob[: braces.start()], glob[braces.end() :]
+        spelled = (before + choice.strip() + after for choice in braces[1].split(","))
+        return list(dict.fromkeys(each for one in spelled for each in alternatives(one)))
+    return glob.split(", ")
+
+
+def split_layers(pattern: Pattern) -> tuple[Pattern, Layers | None]:
+    """A pattern without the layers that it names after "@", and those layers.
+
+    >>> split_layers("blocks@-2:"), split_layers("blocks")
+    (('blocks', (slice(-2, None, None),)), ('blocks', None))
+    """
+    if isinstance(pattern, str) and (found := re.search(f"@({_INDEX}(,{_INDEX})*)$", pattern)):
+        return pattern[: found.start()] or "*", tuple(map(_as_slice, found[1].split(",")))
+    return pattern, None
+
+
+def layer_mask(layers: Layers, lengths: Sequence[int]) -> np.ndarray:
+    """Which steps of nested scans are among `layers`. None are, if there are too few scans."""
+    mask = np.zeros(lengths, bool)
+    if len(layers) <= len(lengths):
+        mask[layers] = True
+    return mask
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -95,16 +139,26 @@ class Rules(Generic[T]):
     def resolve(self, names: Sequence[str]) -> list[T]:
         """The value for each name, after checking that rules and names cover each other."""
         winners = [self.first_match(name) for name in names]
-        for index, (pattern, _) in enumerate(self.pairs):
-            if index not in winners and (pattern != "*" or index < len(self.pairs) - 1):
-                raise ValueError(_explain_idle(pattern, names))
-        uncovered = [name for name, winner in zip(names, winners, strict=True) if winner is None]
-        if uncovered:
-            raise ValueError(
-                f"No rule covers {_some(uncovered)}. End the rules with a pattern for the rest, "
-                'such as ("*", None).'
-            )
+        for pattern in self.idle(winners):
+            if any(matches(pattern, name) for name in names):
+                raise shadowed_error(pattern)
+            if split_layers(pattern)[1]:
+                raise ValueError(
+                    f"The pattern {pattern!r} names layers, which only rules for products can. "
+                    "Here a leaf has one setting for all its layers: name it without the '@'."
+                )
+            raise unmatched_error(pattern, names)
+        if uncovered := [n for n, winner in zip(names, winners, strict=True) if winner is None]:
+            raise uncovered_error(uncovered)
         return [self.pairs[winner][1] for winner in winners if winner is not None]
+
+    def idle(self, winners: Collection[int | None]) -> list[Pattern]:
+        """The patterns of the rules that are not among `winners`. A last "*" need not be."""
+        return [
+            pattern
+            for index, (pattern, _) in enumerate(self.pairs)
+            if index not in winners and (pattern != "*" or index < len(self.pairs) - 1)
+        ]
 
     def over(self, tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> Any:
         """A tree of the same structure that holds each leaf's value."""
@@ -125,15 +179,42 @@ def as_rules(value_or_rules: Any) -> Rules[Any]:
     return Rules([("*", value_or_rules)])
 
 
-def _explain_idle(pattern: Pattern, names: Sequence[str]) -> str:
-    if any(matches(pattern, name) for name in names):
-        return f"Earlier rules take every leaf that {pattern!r} matches. Move it up, or remove it."
+def shadowed_error(pattern: Pattern) -> ValueError:
+    return ValueError(
+        f"Earlier rules take every leaf that {pattern!r} matches. Move it up, or remove it."
+    )
+
+
+def uncovered_error(names: Sequence[str]) -> ValueError:
+    return ValueError(
+        f"No rule covers {_some(names)}. End the rules with a pattern for the rest, "
+        'such as ("*", None).'
+    )
+
+
+def unmatched_error(pattern: Pattern, names: Sequence[str]) -> ValueError:
     segments = {segment for name in names for segment in re.split("[/.]", name)}
     hint = did_you_mean(str(pattern), segments | set(names))
-    return (
+    return ValueError(
         f"The pattern {pattern!r} matches nothing.{hint} A pattern is a glob over whole path "
         f"segments (use re.compile for a regular expression), and the paths are {_some(names)}."
     )
+
+
+@functools.lru_cache(maxsize=4096)
+def _compiled(glob: str) -> re.Pattern[str]:
+    start = "/" if glob.startswith("/") else "*/"
+    body = glob.removeprefix("/").replace(".", "/")
+    # A name may hold brackets or braces itself, so each is also tried as plain text.
+    globs = [form for each in (body, *alternatives(body)) for form in (each, escape(each))]
+    return re.compile("|".join(fnmatch.translate(f"{start}{g}/*") for g in dict.fromkeys(globs)))
+
+
+def _as_slice(index: str) -> slice:
+    if ":" in index:
+        return slice(*(int(bound) if bound else None for bound in index.split(":")))
+    layer = int({"first": "0", "last": "-1"}.get(index, index))
+    return slice(layer, layer + 1 or None)
 
 
 def _some(names: Sequence[str], most: int = 8) -> str:

@@ -156,7 +156,7 @@ def test_the_names_of_linen_sites():
     rows = rd.report_matmuls(Tied().apply, rules)(variables, tokens).rows
     assert [(row.path.removeprefix("params/"), row.recipe) for row in rows] == [
         *((f"attention/{name}/kernel", "hbfp8") for name in ("query", "key", "value")),
-        *[("Tied/attention/activations", "float: by rule")] * 2,
+        *[(f"Tied/attention/{roles}", "float: by rule") for roles in ("{q,k}", "{p,v}")],
         ("attention/out/kernel", "hbfp8"),
         ("d/kernel", "hbfp8"),
         ("lstm/{hi,hf,hg,ho}/kernel", "hbfp8"),
@@ -172,7 +172,7 @@ def test_attention_without_scopes_is_named_after_its_module():
 
     rows = rd.report_matmuls(nnx.eval_shape(build), "weights-only")(X).rows
     floats = [row.path for row in rows if not row.quantized]
-    assert floats == ["layers/0/activations"] * 2 + ["layers/1/activations"] * 2
+    assert floats == [f"layers/{i}/attention/{r}" for i in "01" for r in ("{q,k}", "{p,v}")]
 
 
 def test_a_linen_module_is_not_the_function():

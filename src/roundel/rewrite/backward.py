@@ -50,8 +50,11 @@ def recognise(
     else:
         is_input = site.eqn.invars[other] is origin.ordered(origin.eqn.invars)[0]
         by_weight = shapes[other] == origin.shapes[1] and not is_input
+    # A scan's transpose may slice no weight, and still be over the same layers.
+    stacked = origin if origin.loops == site.loops else site
     return dataclasses.replace(
         site,
+        layer_loops=stacked.layer_loops,
         names=origin.names,
         weight=origin.weight,
         weight_side=1 if convolves else other,

@@ -1,19 +1,23 @@
 """Which recipe each site follows, and why one follows none."""
 
 import dataclasses
+import itertools
 import warnings
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
+
+import numpy as np
 
 from roundel.arrays.quantize import Quantizer
 from roundel.ops.conv import Convolution
 from roundel.ops.names import as_recipe
 from roundel.ops.product import FORWARD
-from roundel.ops.recipe import Recipe
+from roundel.ops.recipe import Pass, Recipe
+from roundel.rewrite import patterns
 from roundel.rewrite.plan import closure_sites, is_quantized_already
 from roundel.rewrite.sites import Site
 from roundel.rewrite.tracing import Traced
-from roundel.rules import Rules, RulesLike, as_rules
+from roundel.rules import Rules, RulesLike, as_rules, shadowed_error, uncovered_error
 
 RecipeOrRules: TypeAlias = Recipe | str | RulesLike[Recipe | str | None] | None
 
@@ -25,6 +29,38 @@ class Decision(NamedTuple):
     label: str
     quantized: bool
 
+    @property
+    def decisions(self) -> "tuple[Decision, ...]":
+        return (self,)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ByLayer:
+    """The decisions at a site in a scan, where the rules treat its layers differently."""
+
+    site: Site
+    decisions: tuple[Decision, ...]
+    table: np.ndarray
+    """Each layer's place in `decisions`. Its shape is `site.layers`."""
+
+    @property
+    def recipe(self) -> Recipe | None:
+        raise ValueError(
+            f"The rules give the layers of {self.site.path} different recipes ({self.label}), "
+            "which cannot be done here. Give them all the same one."
+        )
+
+    @property
+    def label(self) -> str:
+        """Such as "mxfp4 @0:2, float: by rule @2"."""
+        spans = [patterns.spans(self.table == index) for index in range(len(self.decisions))]
+        return ", ".join(f"{d.label} {s}" for d, s in zip(self.decisions, spans, strict=True))
+
+    @property
+    def quantized(self) -> float:
+        """The share of the layers that are quantized."""
+        return float(np.array([each.quantized for each in self.decisions])[self.table].mean())
+
 
 def recipe_rules(recipe_or_rules: RecipeOrRules) -> Rules[Recipe | None]:
     return as_rules(recipe_or_rules).map(lambda value: None if value is None else as_recipe(value))
@@ -34,8 +70,7 @@ def check(
     rules: Rules[Recipe | None], sites: Sequence[Site], rule_sites: Sequence[Site] = ()
 ) -> None:
     """Refuse rules that miss a site or match none, and recipes that would change nothing."""
-    names = (name for site in (*sites, *rule_sites) for name in site.names)
-    rules.resolve(list(dict.fromkeys(names)))
+    _check_patterns(rules, [*sites, *rule_sites])
     if any([decide(rules, site).quantized for site in sites]):
         return
     asked = [recipe for _, recipe in rules.pairs if recipe is not None]
@@ -51,6 +86,27 @@ def check(
         )
 
 
+def _check_patterns(rules: Rules[Recipe | None], sites: Sequence[Site]) -> None:
+    winners = [_winners(rules, site) for site in sites]
+    for pattern in rules.idle({index for each in winners for index in each.flat}):
+        if not any(patterns.selects_any(pattern, site) for site in sites):
+            raise patterns.unmatched(pattern, sites)
+        # The first layer may be the last too, or have a rule of its own.
+        if pattern not in patterns.ENDS:
+            raise shadowed_error(pattern)
+    uncovered = [site.path for site, own in zip(sites, winners, strict=True) if (own < 0).any()]
+    if uncovered:
+        raise uncovered_error(list(dict.fromkeys(uncovered)))
+    for pattern, _ in rules.pairs:
+        if patterns.means_weight_by_mistake(pattern, sites):
+            warnings.warn(
+                f"The pattern {pattern!r} names this model's weights, and no operand of attention. "
+                "For those, write 'activations/k' and the like. For the weights without this "
+                "warning, give their whole paths, with a leading '/'.",
+                stacklevel=5,
+            )
+
+
 def warn_of_closures(rules: Rules[Recipe | None], traced: Traced, sites: Sequence[Site]) -> None:
     """Warn where a weights-only recipe seems to miss a weight, because `fn` closes over it.
 
@@ -59,13 +115,13 @@ def warn_of_closures(rules: Rules[Recipe | None], traced: Traced, sites: Sequenc
     if not any(recipe is not None and _needs_a_weight(recipe) for _, recipe in rules.pairs):
         return
     for site, closure in zip(sites, closure_sites(traced), strict=True):
-        recipe = _recipe_of(rules, site.names[0])
+        recipe = rules.pairs[_winners(rules, site).max(initial=0)][1]
         closes_over_matrix = any(len(view.shape) >= 2 for view in closure.weight)
         if recipe is None or not _needs_a_weight(recipe) or not closes_over_matrix:
             continue
         on_the_right = closure.weight_side == 1 and site.stage == FORWARD
         is_one_array = site.names == ("params",)
-        if not site.weight and on_the_right:
+        if not site.weight and on_the_right and not decide(rules, site).quantized:
             outcome = f"leaves the product at {site.path} in float"
         elif is_one_array and (on_the_right or len(site.weight[0].shape) < 2):
             outcome = "rounds the first argument, which looks like an input"
@@ -80,19 +136,102 @@ def warn_of_closures(rules: Rules[Recipe | None], traced: Traced, sites: Sequenc
         return
 
 
-def decide(rules: Rules[Recipe | None], site: Site) -> Decision:
-    """What the rules say of a site."""
-    recipes = [_recipe_of(rules, name) for name in site.names]
-    if any(recipe != recipes[0] for recipe in recipes) and not is_quantized_already(site.eqn):
+def decide(
+    rules: Rules[Recipe | None], site: Site, layer: Sequence[int] | None = None
+) -> Decision | ByLayer:
+    """What the rules say of a site, or of one `layer`: an index for each of `site.layers`."""
+    winners = _winners(rules, site)
+    if (winners < 0).any():  # Only a product in a custom rule is first seen this late.
+        raise ValueError(
+            f"No rule covers {site.path!r}, a product in a custom derivative. End the rules with a "
+            'pattern for the rest, such as ("*", None).'
+        )
+    if layer is not None:
+        return _decision(rules, site, winners[tuple(layer)])
+    decisions: list[Decision] = []
+    table = np.zeros(site.layers, np.int32)
+    for index in np.ndindex(site.layers):
+        if (decision := _decision(rules, site, winners[index])) not in decisions:
+            decisions.append(decision)
+        table[index] = decisions.index(decision)
+    if len(decisions) > 1:
+        return ByLayer(site, tuple(decisions), table)
+    return decisions[0] if decisions else Decision(None, "float: no layers", False)
+
+
+def _winners(rules: Rules[Recipe | None], site: Site) -> np.ndarray:
+    """The rule that decides each [*layer, name, operand], or -1."""
+    roles = patterns.roles_at(site)
+    winners = np.full((*site.layers, len(site.names), len(roles)), -1)
+    for (i, name), (j, role) in itertools.product(enumerate(site.names), enumerate(roles)):
+        own = winners[..., i, j]
+        for index, (pattern, _) in enumerate(rules.pairs):
+            own[(own < 0) & patterns.selected(pattern, site, name, role)] = index
+            if (own >= 0).all():
+                break
+    return winners
+
+
+def _decision(rules: Rules[Recipe | None], site: Site, winners: np.ndarray) -> Decision:
+    """For one layer, from the rule that decides each [name, operand]."""
+    recipes, *others = [[rules.pairs[index][1] for index in row] for row in winners]
+    if any(other != recipes for other in others) and not is_quantized_already(site.eqn):
         raise ValueError(
             f"The model joins {site.path} into one operand, but the rules give them different "
             "recipes. Give them all the same one."
         )
-    return adapt(recipes[0], site)
+    roles = patterns.roles_at(site)
+    named = [
+        patterns.names_operand(rules.pairs[index][0], site, role)
+        for index, role in zip(winners[0], roles, strict=True)
+    ]
+    if not any(named) and recipes[0] == recipes[-1]:
+        return adapt(recipes[0], site)
+    # Keys and values stand where weights do, but only a rule that names them says they are.
+    for side, recipe in enumerate(recipes):
+        if recipe is not None and _needs_a_weight(recipe) and not (named[side] or site.weight):
+            recipes[side] = None
+    return adapt(_by_operand(site, *recipes), site, as_weight=True)
 
 
-def adapt(recipe: Recipe | None, site: Site) -> Decision:
-    """A recipe, less the parts that have nothing to do at this site."""
+def _by_operand(site: Site, of_input: Recipe | None, of_weight: Recipe | None) -> Recipe | None:
+    """Each operand as its own recipe treats it. The cotangent is rounded only if both have one."""
+    if of_input == of_weight:
+        return of_input
+    roles = patterns.roles_at(site)
+    given = {role: r for role, r in zip(roles, (of_input, of_weight), strict=True) if r is not None}
+    names = " and ".join(f"{recipe} for {role}" for role, recipe in given.items())
+    if of_weight is None and of_input is not None and _needs_a_weight(of_input):
+        raise ValueError(
+            f"The recipe {of_input} quantizes weights only, and {roles[0]} is the input of the "
+            f"product at {site.path}. Give {roles[0]} a format's name."
+        )
+    passes = []
+    for stage in ("forward", "input_grad", "weight_grad"):
+        first, second = (getattr(recipe, stage, None) for recipe in (of_input, of_weight))
+        if first and second and _settings(first) != _settings(second):
+            raise ValueError(
+                f"The rules give {site.path} {names}, whose passes differ in more than their "
+                "quantizers, as in a Hadamard transform. Give both operands one recipe."
+            )
+        left = first if stage == "forward" else second and first
+        right = first if stage == "weight_grad" else second
+        operands = {"left": left and left.left, "right": right and right.right}
+        passes.append(dataclasses.replace(first or second, **operands))
+    if not any(isinstance(x, Quantizer) for each in passes for x in (each.left, each.right)):
+        return None
+    return Recipe(*passes, name=names)
+
+
+def _settings(spec: Pass) -> Pass:
+    return dataclasses.replace(spec, left=None, right=None)
+
+
+def adapt(recipe: Recipe | None, site: Site, as_weight: bool = False) -> Decision:
+    """A recipe, less the parts that have nothing to do at this site.
+
+    With `as_weight`, a weights-only recipe applies even if no operand comes from `params`.
+    """
     if is_quantized_already(site.eqn):
         return Decision(None, "its own recipe", True)
     if site.is_integer:
@@ -102,12 +241,12 @@ def adapt(recipe: Recipe | None, site: Site) -> Decision:
         return Decision(None, codes, True)
     if recipe is None:
         return Decision(None, "float: by rule", False)
-    if _needs_a_weight(recipe) and not site.weight:
+    if _needs_a_weight(recipe) and not (site.weight or as_weight):
         return Decision(None, "float: no weight", False)
     if reason := refusal(recipe, site):
         raise ValueError(
             f"The product at {site.path} cannot follow {recipe}. {reason} To leave it as it is, "
-            f"put the rule ({site.names[0]!r}, None) first."
+            f"put the rule ({site.label!r}, None) first."
         )
     if site.stored:
         return Decision(_keeping_the_weight(recipe), f"{recipe}, {codes}", True)
@@ -125,16 +264,6 @@ def refusal(recipe: Recipe, site: Site) -> str | None:
         except ValueError as error:
             return str(error)
     return None
-
-
-def _recipe_of(rules: Rules[Recipe | None], name: str) -> Recipe | None:
-    index = rules.first_match(name)
-    if index is None:  # Only a product in a custom rule is first seen this late.
-        raise ValueError(
-            f"No rule covers {name!r}, a product in a custom derivative. End the rules with a "
-            'pattern for the rest, such as ("*", None).'
-        )
-    return rules.pairs[index][1]
 
 
 def _needs_a_weight(recipe: Recipe) -> bool:

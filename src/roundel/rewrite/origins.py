@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from jax.extend import core
@@ -45,6 +45,29 @@ class View:
                 return None
             found.append(axis)
         return None if runs is None else tuple(found)
+
+    def touched(self, axes: Iterable[int]) -> set[int]:
+        """The leaf's axes along which these axes are known to move, in whole or in part."""
+        runs = [run for axis in axes for run in self.axes[axis] or ()]
+        own = View.whole(self.name, self.shape, None).axes
+        return {
+            index
+            for index, axis in enumerate(own)
+            for size, step in axis or ()
+            if any(stride < size * step and step < length * stride for length, stride in runs)
+        }
+
+    @property
+    def dropped(self) -> set[int]:
+        """The leaf's axes of which the value holds just one index, as a layer does of a stack."""
+        if None in self.axes:
+            return set()
+        long = {axis for axis, size in enumerate(self.shape) if size > 1}
+        return long - self.touched(range(len(self.axes)))
+
+    @property
+    def is_matrix(self) -> bool:
+        return sum(map(bool, self.axes)) >= 2
 
 
 class Flow(enum.Enum):
@@ -135,7 +158,7 @@ def _computed(
     """Arithmetic on weights gives a weight: one that is normalised, masked, merged or updated."""
     elementwise = all(old in (shape, ()) or len(old) == len(shape) for old in shapes)
     full = [o for o, old in zip(origins, shapes, strict=True) if old == shape and is_weight(o)]
-    matrices = tuple(view for origin in full for view in views_of(origin) if _is_matrix(view))
+    matrices = tuple(view for origin in full for view in views_of(origin) if view.is_matrix)
     joined = join(origins)
     if joined is Flow.COTANGENT or (joined is Flow.ACTIVATION and name not in _MASKS):
         return joined
@@ -148,10 +171,6 @@ def _computed(
             View(v.name, v.shape, v.axes if full and elementwise else lost) for v in views
         )
     )
-
-
-def _is_matrix(view: View) -> bool:
-    return sum(map(bool, view.axes)) >= 2
 
 
 def _gather(params: Any, table: Origin, old: tuple[int, ...], shape: tuple[int, ...]) -> Origin:

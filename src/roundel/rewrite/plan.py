@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from jax.extend import core
 from jax.extend.core.primitives import conv_general_dilated_p
 
 from roundel.ops import product
-from roundel.rewrite import backward
+from roundel.rewrite import attention, backward
 from roundel.rewrite.origins import (
     Flow,
     Origin,
@@ -25,11 +25,10 @@ from roundel.rewrite.origins import (
     shape_of,
     views_of,
 )
+from roundel.rewrite.patterns import ACTIVATIONS, Directory
 from roundel.rewrite.sites import Site, is_plain_product, is_product, scopes_in
 from roundel.rewrite.tracing import Traced
 
-ACTIVATIONS = "activations"
-"""The last segment in the name of a product that has no weight."""
 CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
 _CALLS = ("jit", "closed_call", "call", "remat2", "shard_map", *CUSTOM_CALLS)
 
@@ -45,6 +44,23 @@ class Context:
     """In a custom backward rule, the sites of the forward rule."""
     loops: tuple[int, ...] = ()
     """The lengths of the enclosing scans, outermost first."""
+    layer_loops: tuple[int, ...] = ()
+    first_layer: tuple[int, ...] = ()
+    attention: Mapping[int, Site] = dataclasses.field(default_factory=dict)
+    """Attention's sites by number, with their roles, from an earlier walk."""
+    directory: Directory = dataclasses.field(default_factory=Directory)
+
+    def in_scan(self, length: int, over_layers: bool, reverse: bool) -> "Context":
+        inner = dataclasses.replace(
+            self, repeats=self.repeats * length, loops=(*self.loops, length)
+        )
+        if not over_layers:
+            return inner
+        return dataclasses.replace(
+            inner,
+            layer_loops=(*self.layer_loops, len(self.loops)),
+            first_layer=(*self.first_layer, length - 1 if reverse else 0),
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,7 +129,14 @@ def plan_of(traced: Traced) -> Plan:
         Flow.ACTIVATION if x.name is None else (View.whole(x.name, x.value.shape, x.stored),)
         for x in traced.inputs
     ]
-    return Planner().plan(traced.jaxpr, origins, Context())
+    context = Context()
+    plan = Planner().plan(traced.jaxpr, origins, context)
+    # Only a later product shows that an earlier one gave attention's scores.
+    if found := attention.sites_in(plan):
+        context = Context(attention=found)
+        plan = Planner().plan(traced.jaxpr, origins, context)
+    context.directory.enter(plan.sites)
+    return plan
 
 
 def closure_sites(traced: Traced) -> list[Site]:
@@ -146,6 +169,8 @@ class Planner:
         self.numbers, self.spare = numbers, spare
         self.closures_are_weights = closures_are_weights
         self.sites: list[Site] = []
+        self.picks_matrix = False
+        """Whether the present scan's body takes a weight from a stack by its counter."""
 
     def plan(self, jaxpr: Any, origins: Sequence[Origin], context: Context) -> Plan:
         consts = jaxpr.consts if isinstance(jaxpr, core.ClosedJaxpr) else ()
@@ -174,6 +199,10 @@ class Planner:
                 results = [_product_origin(site, inputs)] * len(eqn.outvars)
             else:
                 results = follow(eqn, inputs)
+                if is_picked_by_counter(eqn, inputs):
+                    self.picks_matrix |= any(
+                        v.is_matrix and v.dropped for v in views_of(results[0])
+                    )
                 if results and not any(map(is_weight, results)):
                     elsewhere.update(view.name for each in inputs for view in views_of(each))
             known.update(zip(eqn.outvars, results, strict=True))
@@ -185,14 +214,27 @@ class Planner:
         return self.numbers[count] if count < len(self.numbers) else (self.spare + count) % 2**32
 
     def _site(self, eqn: core.JaxprEqn, origins: list[Origin], context: Context) -> Site:
-        side = _weight_side(eqn, origins)
+        number = self._next_number()
+        roles = attention.roles_of(eqn, context.attention.get(number))
+        side = _weight_side(eqn, origins, roles)
         if is_plain_product(eqn):
             weight = views_of(origins[side])
         else:
             weight = views_of(join([o for o in origins if is_weight(o)]))
         names = tuple(dict.fromkeys(view.name for view in weight)) or (self._scope(context),)
-        number = self._next_number()
-        site = Site(eqn, number, names, weight, side, context.repeats, loops=context.loops)
+        site = Site(
+            eqn,
+            number,
+            names,
+            weight,
+            side,
+            context.repeats,
+            loops=context.loops,
+            layer_loops=context.layer_loops,
+            first_layer=context.first_layer,
+            roles=roles,
+            directory=context.directory,
+        )
         if is_plain_product(eqn):
             site = backward.recognise(site, origins, context.stack, self.sites, context.earlier)
         self.sites.append(site)
@@ -215,20 +257,7 @@ class Planner:
             plans = [self.plan(branch, origins[1:], context) for branch in params["branches"]]
             return plans, [join(each) for each in zip(*(p.results for p in plans), strict=True)]
         if name == "scan":
-            fixed, carried = scan_counts(params)
-            end = fixed + carried
-            length = params["length"]
-            context = dataclasses.replace(
-                context, repeats=context.repeats * length, loops=(*context.loops, length)
-            )
-            sliced = [rearranged(origin, lambda axes: axes[1:]) for origin in origins[end:]]
-            body, carry = self._loop(
-                params["jaxpr"], origins[:fixed], origins[fixed:end], sliced, context
-            )
-            stacked = [
-                rearranged(y, lambda axes: [None, *axes]) for y in body.results[len(carry) :]
-            ]
-            return [body], [*carry, *stacked]
+            return self._scan(params, origins, context)
         if name == "while":
             fixed, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
             body, carry = self._loop(
@@ -240,6 +269,27 @@ class Planner:
             context = dataclasses.replace(context, repeats=context.repeats * shards)
         plan = self.plan(params.get("jaxpr") or params["call_jaxpr"], origins, context)
         return [plan], plan.results
+
+    def _scan(
+        self, params: Mapping[str, Any], origins: list[Origin], context: Context
+    ) -> tuple[list[Plan], list[Origin]]:
+        fixed, carried = scan_counts(params)
+        end, start = fixed + carried, len(self.sites)
+        sliced = [rearranged(origin, lambda axes: axes[1:]) for origin in origins[end:]]
+
+        def walk(over_layers: bool) -> tuple[Plan, list[Origin]]:
+            del self.sites[start:]
+            inner = context.in_scan(params["length"], over_layers, params["reverse"])
+            return self._loop(params["jaxpr"], origins[:fixed], origins[fixed:end], sliced, inner)
+
+        outer_picks, self.picks_matrix = self.picks_matrix, False
+        slices_weight = any(map(is_weight, sliced))
+        body, carry = walk(slices_weight)
+        if self.picks_matrix and not slices_weight:
+            body, carry = walk(True)
+        self.picks_matrix = outer_picks
+        stacked = [rearranged(y, lambda axes: [None, *axes]) for y in body.results[carried:]]
+        return [body], [*carry, *stacked]
 
     def _loop(
         self,
@@ -263,6 +313,15 @@ class Planner:
                 return plan, carry
             carry = settled
             del self.sites[start:]
+
+
+def is_picked_by_counter(eqn: core.JaxprEqn, origins: Sequence[Origin]) -> bool:
+    """Whether this is `x[i]` for an `i` that no data decides, as in `fori_loop`."""
+    return (
+        eqn.primitive.name == "dynamic_slice"
+        and all(origin is Flow.CONSTANT for origin in origins[1:])
+        and not all(isinstance(index, core.Literal) for index in eqn.invars[1:])
+    )
 
 
 def _derivative(eqn: core.JaxprEqn) -> core.ClosedJaxpr:
@@ -296,10 +355,12 @@ def _inner_equations(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
         yield from jaxpr.eqns
 
 
-def _weight_side(eqn: core.JaxprEqn, origins: Sequence[Origin]) -> int:
+def _weight_side(eqn: core.JaxprEqn, origins: Sequence[Origin], roles: Sequence[str]) -> int:
     """Of two operands from `params`, the weight is the one nearer to being a whole matrix."""
     if eqn.primitive is conv_general_dilated_p or not is_plain_product(eqn):
         return 1
+    if roles and is_weight(origins[0]) == is_weight(origins[1]):
+        return int(roles[1] in ("k", "v"))
 
     def merit(origin: Origin) -> int:
         return max((1 + min(2, sum(map(bool, v.axes))) for v in views_of(origin)), default=0)

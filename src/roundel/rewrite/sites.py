@@ -1,6 +1,7 @@
 """One product of a traced function, and how to compute it under a recipe."""
 
 import dataclasses
+import functools
 import math
 import re
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from roundel.ops.product import FORWARD, Bilinear, product_like
 from roundel.ops.recipe import Recipe
 from roundel.ops.slots import Slot
 from roundel.rewrite.origins import Weight, shape_of
+from roundel.rewrite.patterns import Directory
 
 RECOMPUTED = "rematted_computation"
 """The scope in which JAX runs a checkpointed function again."""
@@ -62,15 +64,38 @@ class Site:
     """Which operand of a backward site is the cotangent."""
     loops: tuple[int, ...] = ()
     """The lengths of the scans around it, outermost first."""
+    layer_loops: tuple[int, ...] = ()
+    """The places in `loops` of the scans over layers: those that step through stacked weights."""
+    first_layer: tuple[int, ...] = ()
+    """The layer that runs first. A scan may go in reverse."""
+    roles: tuple[str, ...] = ()
+    """In attention, what lhs and rhs are: "q" and "k", or "p" and "v", in either order."""
+    directory: Directory = dataclasses.field(default_factory=Directory, repr=False)
+    """The sites of the whole function, among which it has its label."""
 
     @property
+    def layers(self) -> tuple[int, ...]:
+        """How many layers each scan over layers has."""
+        return tuple(self.loops[place] for place in self.layer_loops)
+
+    @functools.cached_property
     def path(self) -> str:
-        """The names as one: what they share, with the segments that differ in braces."""
-        split = [name.split("/") for name in self.names]
-        if len({len(segments) for segments in split}) > 1:
-            return ", ".join(self.names)
-        choices = [list(dict.fromkeys(column)) for column in zip(*split, strict=True)]
-        return "/".join(c[0] if len(c) == 1 else "{" + ",".join(c) + "}" for c in choices)
+        """The names as one pattern."""
+        return self.directory.path(self)
+
+    @functools.cached_property
+    def label(self) -> str:
+        """The pattern for this site and no other, but for gradients that follow it."""
+        return self.directory.label(self)
+
+    def pattern(self, layer: Sequence[int] = ()) -> str:
+        """The pattern for one layer of this site: an index for each of `layers`."""
+        return self.label + ("@" + ",".join(map(str, layer)) if len(layer) else "")
+
+    @property
+    def is_mark(self) -> bool:
+        """Whether it is no product, but a value that the model marks with `checkpoint_name`."""
+        return self.eqn.primitive.name == "name"
 
     @property
     def stored(self) -> Format | None:

@@ -1,0 +1,224 @@
+"""What a site is called, and which sites and layers a pattern selects.
+
+In full, a pattern is `GLOB (KIND) #N@LAYERS`. A label has the same form, and so is a pattern.
+"""
+
+import collections
+import functools
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from roundel.rules import (
+    Layers,
+    Pattern,
+    alternatives,
+    layer_mask,
+    matches,
+    split_layers,
+    unmatched_error,
+)
+
+if TYPE_CHECKING:
+    from roundel.rewrite.sites import Site
+
+ACTIVATIONS = "activations"
+"""The last segment in the name of a product that has no weight."""
+ATTENTION = "attention"
+ROLES = ("q", "k", "p", "v")
+ENDS = ("@first", "@last")
+MARK = "value"
+_KINDS = (None, "input_grad", "weight_grad")
+"""For each pass."""
+
+
+class _Parts(NamedTuple):
+    name: Pattern
+    kind: str | None
+    ordinal: int | None
+    layers: Layers | None
+
+
+class Directory:
+    """A function's sites. It tells apart those that share a path, and knows the first and last."""
+
+    def __init__(self) -> None:
+        self.sites: Sequence[Site] = ()
+        self.operand_scope = ATTENTION
+        """Where a model's own weights are called "attention/k" or the like, "activations"."""
+        self._ordinals: dict[int, int] = {}
+        self._totals: collections.Counter[tuple[str, str | None]] = collections.Counter()
+
+    def enter(self, sites: Sequence["Site"]) -> None:
+        """Take the sites, once the walk that made them has ended."""
+        self.sites = sites
+        weights = {view.name for site in sites for view in site.weight}
+        if any(matches(ATTENTION + "/[qkpv]", name) for name in weights):
+            self.operand_scope = ACTIVATIONS
+        for site in sites:
+            self._totals[site.path, _kind(site)] += 1
+            self._ordinals[site.number] = self._totals[site.path, _kind(site)]
+
+    def path(self, site: "Site") -> str:
+        """A site's names as one: what they share, with the segment that differs in braces."""
+        site = site.origin or site
+        names = site.names
+        if site.roles and not site.weight:
+            roles = sorted(site.roles, key=ROLES.index)
+            names = tuple(_operand_name(names[0], self.operand_scope, role) for role in roles)
+        split = [name.split("/") for name in names]
+        choices = [list(dict.fromkeys(column)) for column in zip(*split, strict=False)]
+        if len(set(map(len, split))) > 1 or sum(len(c) > 1 for c in choices) > 1:
+            return ", ".join(names)
+        return "/".join(c[0] if len(c) == 1 else "{" + ",".join(c) + "}" for c in choices)
+
+    def label(self, site: "Site") -> str:
+        path, kind = site.path, _kind(site)
+        label = path + (f" ({kind})" if kind else "")
+        if site.number not in self._ordinals:
+            return label
+        numbered = f"{label} #{self._ordinals[site.number]}"
+        others = [other for other in self.sites if other.path != path]
+        # "kernel" would also select "block/kernel", and "activations" attention's products.
+        forms = [label, f"/{label}"] * (self._totals[path, kind] == 1) + [numbered]
+        for form in forms:
+            is_loose = any(selects_any(form, other) for other in others)
+            if not is_loose and not means_weight_by_mistake(form, self.sites):
+                return form
+        return f"/{numbered}"
+
+    def ordinal(self, site: "Site") -> int | None:
+        """Its place, from 1, among the sites of the same path and pass."""
+        return self._ordinals.get(site.number)
+
+    @functools.cached_property
+    def ends(self) -> dict[str, "Site"]:
+        """The first and the last forward product with a weight."""
+        weighted = [site for site in self.sites if site.weight and not _kind(site)]
+        return dict(zip(ENDS, (*weighted[:1], *weighted[-1:]), strict=False))
+
+
+def selected(pattern: Pattern, site: "Site", name: str, role: str | None = None) -> np.ndarray:
+    """The layers in which a pattern selects one of a site's names; in attention, one operand."""
+    parts = _parse(pattern)
+    if site.origin is not None and parts.kind is None:  # A gradient follows its product.
+        mask = selected(pattern, site.origin, name, role)
+        return mask if mask.shape == site.layers else np.full(site.layers, mask.all())
+    if pattern in ENDS:
+        return _end(str(pattern), site, name)
+    if matches(pattern, name):  # Even if the name has an "@" or a "#" of its own.
+        return np.ones(site.layers, bool)
+    names = [name]
+    if role and not site.weight:
+        # A number counts the sites of one path, and attention's path holds its operands.
+        names = [] if parts.ordinal else [name, *_operand_names(parts.name, site, role)]
+    is_named = any(matches(parts.name, n) for n in names) or names_operand(pattern, site, role)
+    has_kind = parts.kind in (None, _kind(site))
+    if not (is_named and has_kind and parts.ordinal in (None, site.directory.ordinal(site))):
+        return np.zeros(site.layers, bool)
+    return layer_mask(parts.layers or (), site.layers)
+
+
+def selects_any(pattern: Pattern, site: "Site") -> bool:
+    roles = roles_at(site)
+    return any(selected(pattern, site, name, role).any() for name in site.names for role in roles)
+
+
+def roles_at(site: "Site") -> tuple[str | None, ...]:
+    """Of attention's input and weight. Any other product is selected as a whole."""
+    site = site.origin or site
+    return site.ordered(site.roles) if site.roles else (None,)
+
+
+def names_operand(pattern: Pattern, site: "Site", role: str | None) -> bool:
+    """Whether a pattern names an operand of attention, and not just a scope that holds it."""
+    name, site = _parse(pattern).name, site.origin or site
+    if role is None or any(matches(name, own) for own in site.names):
+        return False
+    operands = _operand_names(name, site, role)
+    return any(matches(name, n) and not matches(name, n.rpartition("/")[0]) for n in operands)
+
+
+def means_weight_by_mistake(pattern: Pattern, sites: Sequence["Site"]) -> bool:
+    """Whether a pattern reads like an operand of attention, but weights have taken that name."""
+    name = _parse(pattern).name
+    taken = any(site.roles and site.directory.operand_scope != ATTENTION for site in sites)
+    operands = {f"{ATTENTION}/{role}" for role in ROLES}
+    return taken and isinstance(name, str) and operands.issuperset(alternatives(name))
+
+
+def spans(mask: np.ndarray) -> str:
+    """Layers, as patterns name them.
+
+    >>> spans(np.array([True, True, False, True]))
+    '@0:2 @3'
+    """
+    found = []
+    for outer in np.ndindex(mask.shape[:-1]):
+        edges = np.flatnonzero(np.diff(mask[outer], prepend=False, append=False))
+        for start, stop in edges.reshape(-1, 2):
+            inner = str(start) if stop == start + 1 else f"{start}:{stop}"
+            found.append("@" + ",".join([*map(str, outer), inner]))
+    return " ".join(found)
+
+
+def unmatched(pattern: Pattern, sites: Sequence["Site"]) -> ValueError:
+    """The error for a pattern that selects none of `sites`."""
+    if pattern in ENDS:
+        return ValueError(
+            f"The pattern {pattern!r} matches nothing, since no product takes a weight from the "
+            "first argument. Pass the weights there, as in fn(params, x), not through a closure."
+        )
+    name, layers = split_layers(pattern)
+    named = [site for site in sites if selects_any(name, site)]
+    if layers and named:
+        scanned = next((site for site in named if site.layers), None)
+        has = f"has {' x '.join(map(str, scanned.layers))} layers" if scanned else "is in none"
+        return ValueError(
+            f"The pattern {pattern!r} matches nothing. After '@' come layers of a scan over "
+            f"stacked weights, counted from 0, and {(scanned or named[0]).path} {has}."
+        )
+    names = [name for site in sites for name in (*site.names, *alternatives(site.path))]
+    return unmatched_error(pattern, list(dict.fromkeys(names)))
+
+
+def _operand_names(pattern: Pattern, site: "Site", role: str) -> list[str]:
+    """The names that a pattern may see. It must spell the scope: a bare "k" means a weight."""
+    text = pattern if isinstance(pattern, str) else pattern.pattern
+    own = ACTIVATIONS if site.weight else site.names[0]
+    scopes = {ACTIVATIONS, site.directory.operand_scope}
+    return [_operand_name(own, scope, role) for scope in scopes if scope in text]
+
+
+def _operand_name(site_name: str, scope: str, role: str) -> str:
+    """Both "block/activations" and "block/attention/activations" give "block/attention/k"."""
+    outer = site_name.split("/")[:-1]
+    return "/".join([*outer, role] if outer[-1:] == [scope] else [*outer, scope, role])
+
+
+def _kind(site: "Site") -> str | None:
+    return _KINDS[site.stage]
+
+
+def _end(pattern: str, site: "Site", name: str) -> np.ndarray:
+    """Every use of the first or last weight, and of a stack only the layer at that end."""
+    end = site.directory.ends.get(pattern)
+    mask = np.zeros(site.layers, bool)
+    if end is None or name not in end.names or site.layers != end.layers:
+        return mask
+    last_layer = tuple(n - 1 - first for n, first in zip(end.layers, end.first_layer, strict=True))
+    if mask.size:
+        mask[end.first_layer if pattern == "@first" else last_layer] = True
+    return mask
+
+
+@functools.lru_cache(maxsize=4096)
+def _parse(pattern: Pattern) -> _Parts:
+    name, layers = split_layers(pattern)
+    if not isinstance(name, str):
+        return _Parts(name, None, None, None)
+    found = re.fullmatch(rf"(?s)(.*?)(?: \((input_grad|weight_grad|{MARK})\))?(?: #(\d+))?", name)
+    assert found is not None
+    return _Parts(found[1], found[2], int(found[3]) if found[3] else None, layers)

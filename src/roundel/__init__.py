@@ -5,9 +5,11 @@ from roundel.arrays.files import load, save
 from roundel.arrays.qarray import QArray, decode, encode
 from roundel.arrays.quantize import Quantizer, quantize
 from roundel.formats.base import Format
-from roundel.formats.elements import FixedPoint, Float
-from roundel.formats.names import parse_format
-from roundel.formats.scaled import BFP, HBFP, MX, NVFP4, Int, Scaled
+from roundel.formats.elements import Element, FixedPoint, Float
+from roundel.formats.elements.codebook import Codebook
+from roundel.formats.names import parse_format, register_format
+from roundel.formats.scaled import BFP, HBFP, MX, NVFP4, BlockScaled, Int, Scaled
+from roundel.formats.scalings.protocol import Scales, Scaling
 from roundel.learned.config import RoundingConfig
 from roundel.learned.many_blocks import learn_blocks
 from roundel.learned.names import register_name
@@ -44,6 +46,9 @@ __all__ = [
     "MX",
     "NVFP4",
     "Block",
+    "BlockScaled",
+    "Codebook",
+    "Element",
     "FixedPoint",
     "Float",
     "Format",
@@ -57,6 +62,8 @@ __all__ = [
     "Rules",
     "RunConfig",
     "Scaled",
+    "Scales",
+    "Scaling",
     "Tuning",
     "accumulate_gradients",
     "adam",
@@ -91,6 +98,7 @@ __all__ = [
     "quantize_matmuls",
     "quantize_state",
     "reestimate_batch_norm",
+    "register_format",
     "register_name",
     "report_matmuls",
     "restore_state",

@@ -13,6 +13,8 @@ import safetensors.numpy
 
 from roundel.arrays.blocking import hashable_axis
 from roundel.arrays.qarray import PARTS, QArray, encode, is_qarray
+from roundel.formats.base import name_of
+from roundel.formats.names import has_name
 from roundel.rules import leaf_names, named_leaves
 
 FILE_VERSION = 1
@@ -32,7 +34,7 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     tensors: dict[str, np.ndarray] = {}
     entries: dict[str, Any] = {}
     for name, leaf in named_leaves(tree, is_qarray).items():
-        entries[name] = _describe(leaf) if is_qarray(leaf) else None
+        entries[name] = _describe(name, leaf) if is_qarray(leaf) else None
         for key, part in _parts(name, leaf).items():
             if key in tensors or key == "__metadata__":
                 raise ValueError(f"The name {key!r} is taken in the file. Rename that leaf.")
@@ -91,9 +93,14 @@ def write_whole(path: Path, content: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _describe(array: QArray) -> dict[str, Any]:
+def _describe(name: str, array: QArray) -> dict[str, Any]:
+    if not has_name(array.format):
+        raise ValueError(
+            f"{name!r} is in {array.format}, which has no name that `load` could read. Call "
+            "roundel.register_format(name, format), before saving and before loading."
+        )
     return {
-        "format": str(array.format),
+        "format": name_of(array.format),
         "shape": array.item_shape,
         "dtype": array.dtype.name,
         "axis": array.axis,

@@ -8,11 +8,12 @@ from jax import lax
 from jax.tree_util import all_leaves
 from jaxtyping import Array
 
-from roundel.arrays import elements, noise
+from roundel.arrays import noise
 from roundel.arrays.blocking import Axis, Blocking
-from roundel.arrays.scales import Scales, Units, fit_scales, largest_value
+from roundel.arrays.scales import Scales, Units, fit_scales
 from roundel.formats.base import Format
-from roundel.formats.elements import Float
+from roundel.formats.elements.protocol import round_at_boundaries
+from roundel.formats.float32 import saturate
 from roundel.formats.scaled import ScaledFormat, element_of
 from roundel.rounding import Rounding, needs_noise
 
@@ -44,17 +45,26 @@ def snap(
             return rounding(position, noise=noise.uniform(key, x.shape))
         return rounding(position)
 
+    def to_grid(x: Array) -> Array:
+        if random:  # Its odds come from the values, wherever the boundary for nearest lies.
+            return element.round(x, to_integer)
+        return round_at_boundaries(element, x, to_integer)
+
     if isinstance(format, ScaledFormat):
         scales = fit_scales(format, x, blocking) if scales is None else scales
         units = Units(format, blocking, scales)
-        rounded = units.add_zero_point(elements.round_unbounded(element, units.into(x), to_integer))
+        rounded = units.add_zero_point(to_grid(units.into(x)))
+        if not format.scaling.has_nan:  # No scale tells of it, so the element must.
+            rounded = jnp.where(jnp.isfinite(x), rounded, jnp.nan)
     else:
-        rounded = elements.round_unbounded(element, x, to_integer)
+        rounded = to_grid(x)
     saturated = (rounded > element.max) | (rounded < element.min)
-    bounded = elements.saturate(rounded, element.min, element.max)
-    if isinstance(element, Float) and element.overflow != "saturate":
+    bounded = saturate(rounded, element.min, element.max)
+    if element.overflow != "saturate":
         # As in IEEE 754, a finite value does not overflow in a direction that is never rounded to.
         outward = random or (to_integer(jnp.copysign(0.75, x)) != 0) | jnp.isinf(x)
+        if element.min >= 0:  # An unsigned type has no negative infinity.
+            outward &= x > 0
         beyond = jnp.copysign(jnp.inf, x) if element.overflow == "inf" else jnp.nan
         bounded = jnp.where(saturated & outward, beyond, bounded)
     return Snapped(bounded, scales, saturated)
@@ -69,11 +79,11 @@ def values_of(
     if isinstance(format, ScaledFormat):
         assert scales is not None
         values = Units(format, Blocking.of(format, values.shape, axis), scales).out_of(values)
-        if largest_value(format) > largest:
-            values = elements.saturate(values, -largest, largest)
-    elif dtype != jnp.float32 and getattr(element, "overflow", "saturate") == "saturate":
+        if format.scaling.largest(element) > largest:
+            values = saturate(values, -largest, largest)
+    elif dtype != jnp.float32 and element.overflow == "saturate":
         # The cast may round, but not to infinity nor out of the format's range.
-        values = elements.saturate(values, -_held(-element.min, dtype), _held(element.max, dtype))
+        values = saturate(values, -_held(-element.min, dtype), _held(element.max, dtype))
     values = jnp.where(jnp.isnan(values), jnp.nan, values)  # One NaN, whatever its origin.
     # XLA may drop a narrowing cast that an upcast follows.
     return values if dtype == jnp.float32 else lax.optimization_barrier(values.astype(dtype))

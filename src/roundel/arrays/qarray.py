@@ -13,7 +13,7 @@ from flax import serialization
 from jax.sharding import NamedSharding
 from jaxtyping import Array, ArrayLike
 
-from roundel.arrays import elements, fusion, grid, packing
+from roundel.arrays import fusion, grid, packing
 from roundel.arrays.blocking import Axis, Blocking, hashable_axis
 from roundel.arrays.scales import Scales
 from roundel.arrays.sharding import (
@@ -25,7 +25,7 @@ from roundel.arrays.sharding import (
 )
 from roundel.formats.base import Format
 from roundel.formats.names import FormatLike, as_format
-from roundel.formats.scaled import element_of
+from roundel.formats.scaled import ScaledFormat, element_of
 from roundel.rounding import Rounding, nearest, needs_noise
 
 LAYOUT_VERSION = 1
@@ -41,8 +41,8 @@ PARTS = ("codes", "scale", "zero_point", "tensor_scale", "is_nan")
 class QArray:
     """An array as packed codes and scales: a pytree that `encode` makes and `decode` reads.
 
-    Parts that a format has no use for are None. `is_nan` is for formats with neither a scale nor
-    a NaN code: it is set if any value was NaN, and the whole array then decodes to NaN.
+    Parts that a format has no use for are None. `is_nan` is for formats whose scales and elements
+    have no NaN: it is set if any value was NaN, and the whole array then decodes to NaN.
 
     `jax.vmap(encode)` puts leading axes before `item_shape`, which `scan` and `vmap` can take off.
     """
@@ -63,8 +63,9 @@ class QArray:
     ) -> "QArray":
         """Pack float32 values of the format's element type, with their scales."""
         element = element_of(format)
-        codes = packing.pack(elements.to_codes(element, on_grid), element.bits)
-        is_nan = jnp.isnan(on_grid).any() if scales is None and not element.has_nan else None
+        codes = packing.pack(element.to_codes(on_grid).astype(jnp.uint32), element.bits)
+        scale_has_nan = isinstance(format, ScaledFormat) and format.scaling.has_nan
+        is_nan = None if scale_has_nan or element.has_nan else jnp.isnan(on_grid).any()
         scale, zero_point, tensor = scales or (None, None, None)
         return cls(
             codes, scale, zero_point, tensor, is_nan, format, on_grid.shape, np.dtype(dtype), axis
@@ -193,7 +194,7 @@ def _decode(array: QArray) -> Array:
 def _values(array: QArray) -> Array:
     element = element_of(array.format)
     codes = packing.unpack(array.codes, element.bits, array.item_shape)
-    on_grid = elements.from_codes(element, codes)
+    on_grid = element.from_codes(codes).astype(jnp.float32)
     if array.is_nan is not None:
         on_grid = jnp.where(array.is_nan, jnp.nan, on_grid)
     return grid.values_of(on_grid, array.scales, array.format, array.axis, array.dtype)

@@ -27,6 +27,8 @@ from roundel.export.layers import (
 from roundel.export.shards import write_config, write_shards
 from roundel.formats.base import Format
 from roundel.formats.scaled import NVFP4, Int
+from roundel.formats.scalings.floating import SCALE_DTYPES
+from roundel.formats.scalings.four_over_six import FourOverSix
 
 _INT, _MXFP4, _NVFP4 = "pack-quantized", "mxfp4-pack-quantized", "nvfp4-pack-quantized"
 # A tied head has no tensor to take its name from, but it is always a child of the model itself.
@@ -156,11 +158,12 @@ def _unfusable(
 
 
 def _packing(name: str, format: Format) -> str:
-    if isinstance(format, Int) and isinstance(format.group, int | str) and format.bits <= 8:
+    is_int = isinstance(format, Int) and isinstance(format.group, int | str)
+    if is_int and format.bits <= 8 and vars(format)["scale_dtype"] in SCALE_DTYPES:
         return _INT
     if is_mxfp4(format):
         return _MXFP4
-    if isinstance(format, NVFP4) and format.block == NVFP4.block:
+    if isinstance(format, NVFP4 | FourOverSix) and format.block == NVFP4.block:
         return _NVFP4
     raise ValueError(
         f"compressed-tensors cannot hold {name} in {format}. Use int2 to int8 in groups or by "

@@ -5,6 +5,19 @@ import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from roundel.formats import registry
+
+
+class NotProvidedError(NotImplementedError, ValueError):
+    """An element or a scaling lacks a part of its protocol."""
+
+    def __init__(self, owner: object, member: str, use: str) -> None:
+        super().__init__(owner, member, use)
+
+    def __str__(self) -> str:
+        owner, member, use = self.args
+        return f"{type(owner).__name__} does not implement {member}, which {use} needs. Add it."
+
 
 class Format(abc.ABC):
     """A frozen, hashable description of a set of numbers. `str` gives its `parse_format` name."""
@@ -20,6 +33,22 @@ class Format(abc.ABC):
     def exact_in_bfloat16(self) -> bool:
         """Whether every value has at most 8 significant bits."""
 
+    def __str__(self) -> str:
+        return self._registered_name() or repr(self)
+
+    def _registered_name(self) -> str | None:
+        return registry.NAMES.get(self)
+
+    def _check(self) -> None:
+        """What a subclass of the user's may have left out."""
+        try:
+            hash(self)
+        except TypeError as error:
+            raise TypeError(
+                f"{type(self).__name__} cannot be hashed, which jit needs ({error}). Make it a "
+                "dataclass with frozen=True, and give it tuples in place of lists and arrays."
+            ) from None
+
     def _set(self, field: str, value: Any) -> None:
         object.__setattr__(self, field, value)
 
@@ -33,12 +62,16 @@ class Format(abc.ABC):
         self._set(field, operator.index(value))
 
     def _check_choice(self, field: str, choices: Sequence[Any]) -> None:
-        value = getattr(self, field)
-        if value not in choices:
-            raise ValueError(
-                f"{type(self).__name__}'s {field} must be one of "
-                f"{', '.join(map(repr, choices))}, not {value!r}."
-            )
+        check_choice(self, field, choices)
+
+
+def check_choice(owner: object, field: str, choices: Sequence[object]) -> None:
+    value = getattr(owner, field)
+    if value not in choices:
+        raise ValueError(
+            f"{type(owner).__name__}'s {field} must be one of "
+            f"{', '.join(map(repr, choices))}, not {value!r}."
+        )
 
 
 def is_integer(value: Any) -> bool:
@@ -49,3 +82,8 @@ def is_integer(value: Any) -> bool:
 def join_name(head: str, *options: str | bool) -> str:
     """A format's name, from its head and the options that apply."""
     return "-".join([head, *(option for option in options if isinstance(option, str) and option)])
+
+
+def name_of(format: Format) -> str:
+    """The name that a file holds. It is `str`, unless a registered format has its own `__str__`."""
+    return format._registered_name() or str(format)

@@ -6,9 +6,12 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from roundel.formats.base import Format
+from roundel.formats import registry
+from roundel.formats.base import Format, name_of
+from roundel.formats.catalog import CATALOG
 from roundel.formats.elements import NAMED_FLOATS, Element, FixedPoint, Float
-from roundel.formats.scaled import BFP, HBFP, MX, MX_ELEMENTS, NVFP4, SCALE_DTYPES, Int, Scaled
+from roundel.formats.scaled import BFP, HBFP, MX, MX_ELEMENTS, NVFP4, Int, Scaled, ScaledFormat
+from roundel.formats.scalings.floating import SCALE_DTYPES
 from roundel.spelling import did_you_mean
 
 FormatLike: TypeAlias = Format | str
@@ -42,6 +45,7 @@ _FLAGS: dict[str, tuple[str, Any]] = {
     "sym": ("symmetric", True),
     "asym": ("symmetric", False),
     "absmax": ("full_range", False),
+    "absmean": ("rule", "absmean"),
     "floor": ("scale_rule", "floor"),
     "ceil": ("scale_rule", "ceil"),
     "nosub": ("subnormals", False),
@@ -52,7 +56,11 @@ _FLAGS: dict[str, tuple[str, Any]] = {
     "nan": ("overflow", "nan"),
     **{short: ("scale_dtype", dtype) for dtype, short in SCALE_DTYPES.items()},
 }
-_EXAMPLES = [*_NAMED, "bfp8", "hbfp8", "int4-g64", "int8-channel", "fixed8.4", "e5m10"]
+_EXAMPLES = ["bfp8", "hbfp8", "int4-g64", "int8-channel", "fixed8.4", "e5m10"]
+_BETWEEN_OPTIONS = re.compile(r"-(?=[a-z])")
+
+for _name, _format in CATALOG.items():
+    registry.add(_name, _format)
 
 
 def parse_format(name: str) -> Format:
@@ -66,8 +74,15 @@ def parse_format(name: str) -> Format:
     if not isinstance(name, str):
         raise TypeError(f'A format\'s name is a string, such as "mxfp4", not {name!r}.')
     check_name_length(name)
-    head, *options = re.split(r"-(?=[a-z])", name.strip().lower())
+    words = _BETWEEN_OPTIONS.split(name.strip().lower())
+    # A registered name may have hyphens of its own.
+    heads = ("-".join(words[:count]) for count in range(len(words), 1, -1))
+    head = next((head for head in heads if head in registry.FORMATS), words[0])
     build = _builder(_ALIASES.get(head, head), name)
+    options = words[len(_BETWEEN_OPTIONS.split(head)) :]
+    last = options.index("by") if "by" in options else len(options)
+    if last < len(options):  # All that follows is the name of the scale's type.
+        options = [*options[:last], "-".join(options[last:])]
     split = next((i for i, option in enumerate(options) if option in _WRAPPERS), None)
     if split is not None:
         element = _with_options(build, options[:split], name)
@@ -78,6 +93,48 @@ def parse_format(name: str) -> Format:
             )
         build, options = functools.partial(_WRAPPERS[options[split]], element), options[split + 1 :]
     return _with_options(build, options, name)
+
+
+def register_format(name: str, format: Format) -> Format:
+    """Name a format of your own, for files, configs and recipes. Returns the format.
+
+    A file holds only the name, so a program that loads it has to register the same format first.
+    A registered element takes `-scaled` and `-mx`, and a scaled format takes another block.
+
+    >>> import roundel as rd
+    >>> _ = register_format("thirds", rd.Codebook([-1, -1 / 3, 1 / 3, 1]))
+    >>> str(rd.Scaled("thirds", block=64))
+    'thirds-scaled-g64'
+    """
+    if not isinstance(name, str) or not re.fullmatch(r"[a-z]\w*(-\w+)*", name, re.ASCII | re.I):
+        raise ValueError(
+            f"A format's name is a letter, then letters, digits, _ and -: not {name!r}."
+        )
+    check_name_length(name)
+    name, format = name.lower(), as_format(format)
+    known = _read(name)
+    if known == format:
+        return format
+    # A notebook's cell that runs again defines its classes anew.
+    if known is not None and not (name in registry.FORMATS and repr(known) == repr(format)):
+        raise ValueError(f"{name!r} is already the name of {known!r}. Choose another name.")
+    if has_name(format):
+        registry.FORMATS[name] = format  # Files go on holding the name that more programs know.
+    else:
+        registry.add(name, format)
+    return format
+
+
+def has_name(format: Format) -> bool:
+    """Whether the format can be read back from its name."""
+    return _read(name_of(format)) == format
+
+
+def _read(name: str) -> Format | None:
+    try:
+        return parse_format(name)
+    except ValueError:
+        return None
 
 
 def check_name_length(name: str) -> None:
@@ -91,30 +148,39 @@ def as_format(format: FormatLike) -> Format:
     """A format, from itself or from its name."""
     if isinstance(format, str):
         return parse_format(format)
-    if not isinstance(format, Format):
+    if not isinstance(format, Element | ScaledFormat):
         raise TypeError(
-            f'A format is needed, such as roundel.BFP(7) or the name "mxfp4", not {format!r}.'
+            f'A format is needed, such as roundel.BFP(7) or the name "mxfp4", not {format!r}. '
+            "Your own is an instance of a subclass of roundel.Element, or a roundel.BlockScaled."
         )
+    format._check()
     return format
 
 
 def _builder(head: str, name: str) -> functools.partial[Any]:
-    if head in _NAMED:
-        settings = dict(vars(_NAMED[head]))
-        if settings.get("overflow") == "inf":  # The default, which has to follow `specials`.
-            del settings["overflow"]
-        return functools.partial(type(_NAMED[head]), **settings)
+    if named := _NAMED.get(head) or registry.FORMATS.get(head):
+        return functools.partial(_changed, named)
     for pattern, builder in _HEADS.items():
         if match := re.fullmatch(pattern, head):
             return builder(*map(int, match.groups()))
-    variants = [known for known in _EXAMPLES if known.startswith(f"{head}_")]
-    hint = did_you_mean(head, variants[:1] or _EXAMPLES)
-    raise ValueError(f"Unknown format {name!r}.{hint} Names look like: {', '.join(_EXAMPLES)}.")
+    examples = [*_NAMED, *registry.FORMATS, *_EXAMPLES]
+    variants = [known for known in examples if known.startswith(f"{head}_")]
+    hint = did_you_mean(head, variants[:1] or examples)
+    raise ValueError(
+        f"Unknown format {name!r}.{hint} Names look like: {', '.join(examples)}. "
+        "For one of your own, call roundel.register_format first."
+    )
+
+
+def _changed(format: Any, **settings: Any) -> Format:
+    if "specials" in settings and format.overflow == "inf":
+        settings.setdefault("overflow", None)  # The default, which has to follow `specials`.
+    return dataclasses.replace(format, **settings) if settings else format
 
 
 def _with_options(build: functools.partial[Any], options: list[str], name: str) -> Format:
-    kind: Any = build.func
-    fields = {field.name for field in dataclasses.fields(kind)}
+    kind: Any = type(build.args[0]) if build.func is _changed else build.func
+    fields = getattr(kind, "__dataclass_fields__", ())
     settings: dict[str, Any] = {}
     for option in options:
         field, value = _read_option(option, name)
@@ -144,5 +210,9 @@ def _read_option(option: str, name: str) -> tuple[str, Any]:
         return "block", (int(match[1]), int(match[2] or match[1]))
     if match := re.fullmatch(r"bias(-?\d+)", option):
         return "bias", int(match[1])
-    known = ", ".join(["g64", "t32x32", "bias7", *_FLAGS, *_WRAPPERS])
+    if match := re.fullmatch(r"(target|ceiling|least)(\d+(\.\d+)?(e-\d+)?)", option):
+        return match[1], float(match[2])
+    if option.startswith("by-"):
+        return "scale_dtype", option.removeprefix("by-")
+    known = ", ".join(["g64", "t32x32", "bias7", "by-e5m2", *_FLAGS, *_WRAPPERS])
     raise ValueError(f"Unknown option {option!r} in {name!r}. Options look like: {known}.")

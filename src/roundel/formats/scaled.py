@@ -5,18 +5,21 @@ The code that quantizes reads those three and nothing else.
 """
 
 import dataclasses
+import numbers
 import operator
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal
 
 import jax.numpy as jnp
 
-from roundel.formats.base import Format, is_integer, join_name
-from roundel.formats.elements import NAMED_FLOATS, Element, FixedPoint, Float
+from roundel.formats import registry
+from roundel.formats.base import Format, is_integer, join_name, name_of
+from roundel.formats.elements import NAMED_FLOATS, Element, FixedPoint
+from roundel.formats.scalings.floating import SCALE_DTYPES, FloatScaling
+from roundel.formats.scalings.power_of_two import PowerOfTwoScaling
+from roundel.formats.scalings.protocol import Block as Block
+from roundel.formats.scalings.protocol import Scaling
+from roundel.formats.scalings.two_level import TwoLevelScaling
 
-Block: TypeAlias = int | tuple[int, int] | Literal["channel"] | None
-"""Runs along an axis, tiles of two axes, the whole of an axis, or the whole tensor."""
-
-SCALE_DTYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32"}
 MX_ELEMENTS: dict[str, Element] = {
     "mxfp8_e4m3": NAMED_FLOATS["fp8_e4m3"],
     "mxfp8_e5m2": NAMED_FLOATS["fp8_e5m2"],
@@ -25,39 +28,6 @@ MX_ELEMENTS: dict[str, Element] = {
     "mxfp4": NAMED_FLOATS["fp4_e2m1"],
     "mxint8": FixedPoint(8, 6, symmetric=True),
 }
-
-
-@dataclasses.dataclass(frozen=True)
-class PowerOfTwoScaling:
-    """An E8M0 scale. With emax the element's top exponent, the rules give
-
-    floor: 2^(floor(log2 amax) - emax);  ceil: 2^ceil(log2(amax / largest element));
-    hbfp: 2^(ceil(log2(amax + 1e-8)) - 1).
-    """
-
-    rule: Literal["floor", "ceil", "hbfp"]
-
-
-@dataclasses.dataclass(frozen=True)
-class FloatScaling:
-    """A scale rounded to `dtype`. Before that, the rules give
-
-    absmax: amax / largest element;  extreme: the signed extreme / lowest element;
-    minmax: (max - min) / the elements' span, with a zero point.
-    """
-
-    rule: Literal["absmax", "extreme", "minmax"]
-    dtype: str
-
-
-@dataclasses.dataclass(frozen=True)
-class TwoLevelScaling:
-    """An E4M3 scale for each block, under one float32 scale for the tensor."""
-
-    subnormals: bool = False
-
-
-Scaling: TypeAlias = PowerOfTwoScaling | FloatScaling | TwoLevelScaling
 
 
 class ScaledFormat(Format):
@@ -70,7 +40,17 @@ class ScaledFormat(Format):
 
     @property
     def exact_in_bfloat16(self) -> bool:
-        return isinstance(self.scaling, PowerOfTwoScaling) and self.element.exact_in_bfloat16
+        return bool(self.scaling.is_power_of_two and self.element.exact_in_bfloat16)
+
+    def _registered_name(self) -> str | None:
+        """Its own, or that of a format that differs only in its block, with the block's."""
+        if name := super()._registered_name():
+            return name
+        others = {key: value for key, value in vars(self).items() if key not in ("block", "group")}
+        for format, name in registry.NAMES.items():
+            if type(format) is type(self) and others.items() <= vars(format).items():
+                return join_name(name, self._block_name())
+        return None
 
     def _check_block(self, field: str = "block") -> None:
         block = getattr(self, field)
@@ -88,19 +68,44 @@ class ScaledFormat(Format):
     def _check_element(self) -> None:
         element = self.element
         if isinstance(element, str):
-            element = NAMED_FLOATS.get(element, element)
-        if not isinstance(element, Element) or element.max <= 0:
+            element = _parsed(element)
+        if not isinstance(element, Element):
             raise TypeError(
-                f"{type(self).__name__}'s element must be a Float, a FixedPoint with positive "
-                f"values, or one of {', '.join(NAMED_FLOATS)}, not {element!r}."
+                f"{type(self).__name__}'s element must be a format with no scale, such as a Float, "
+                f"a Codebook or one of {', '.join(NAMED_FLOATS)}, not {self.element!r}."
             )
-        if isinstance(element, Float):  # A scale rule may put the largest value out of range.
-            element = dataclasses.replace(element, overflow="saturate")
-        self._set("element", element)
+        element._check()
+        if element.max <= 0:
+            raise TypeError(f"{type(self).__name__}'s element must be able to be positive.")
+        # A scale rule may put the largest value out of range.
+        self._set("element", element._saturating())
 
     def _check_scale_dtype(self, dtype: Any) -> None:
-        self._set("scale_dtype", dtype if isinstance(dtype, str) else jnp.dtype(dtype).name)
-        self._check_choice("scale_dtype", list(SCALE_DTYPES))
+        """Keeps the name of a type that is stored as itself, and any other as an element."""
+        given = dtype if isinstance(dtype, str | Element) else jnp.dtype(dtype).name
+        kind = _parsed(given) if isinstance(given, str) else given
+        if not isinstance(kind, Element):
+            raise ValueError(
+                f"{type(self).__name__}'s scale_dtype must be 'float16', 'bfloat16', 'float32', or "
+                f"a format with no scale such as 'fp8_e4m3', not {given!r}."
+            )
+        kind._check()
+        self._set("scale_dtype", str(kind) if str(kind) in SCALE_DTYPES else kind)
+
+    def _scale_name(self, default: str) -> str:
+        dtype = vars(self)["scale_dtype"]
+        if isinstance(dtype, Element):
+            return f"by-{name_of(dtype)}"
+        return "" if dtype == default else SCALE_DTYPES[dtype]
+
+    def _check_number(self, field: str, low: float, high: float) -> None:
+        value = getattr(self, field)
+        if not isinstance(value, numbers.Real) or not low <= value <= high:
+            raise ValueError(
+                f"{type(self).__name__}'s {field} must be a number from {low:g} to {high:g}, "
+                f"not {value!r}."
+            )
+        self._set(field, float(value))
 
     def _block_name(self, default: Block | Literal[""] = "") -> str:
         if self.block == default:
@@ -110,13 +115,13 @@ class ScaledFormat(Format):
         return f"g{self.block}" if isinstance(self.block, int) else self.block or "tensor"
 
 
-class _SizedByElement(ScaledFormat):
+class SizedByElement(ScaledFormat):
     @property
     def bits(self) -> int:
         return int(self.element.bits)
 
 
-class _SharedExponent(_SizedByElement):
+class _SharedExponent(SizedByElement):
     mantissa_bits: int
 
     def _check_mantissa(self) -> None:
@@ -174,7 +179,7 @@ class HBFP(_SharedExponent):
 
 
 @dataclasses.dataclass(frozen=True)
-class MX(_SizedByElement):
+class MX(SizedByElement):
     """OCP microscaling: saturating elements under a power-of-two scale.
 
     The standard's `scale_rule`, "floor", can clip a block's largest value; "ceil" never does.
@@ -198,32 +203,50 @@ class MX(_SizedByElement):
 
     def __str__(self) -> str:
         names = {element: name for name, element in MX_ELEMENTS.items()}
-        head = next((n for e, n in names.items() if e == self.element), f"{self.element}-mx")
-        return join_name(head, self._block_name(32), self.scale_rule == "ceil" and "ceil")
+        head = names.get(self.element, f"{name_of(self.element)}-mx")  # type: ignore[arg-type]
+        name = join_name(head, self._block_name(32), self.scale_rule == "ceil" and "ceil")
+        return self._registered_name() or name
 
 
 @dataclasses.dataclass(frozen=True)
-class NVFP4(_SizedByElement):
+class NVFP4(SizedByElement):
     """NVIDIA's 4-bit format: E2M1 elements, E4M3 block scales and a float32 tensor scale.
 
     Block scales stop at 2^-6, as in torchao. With `subnormal_scales` they go on down to 2^-9 and
     then to zero, as in Transformer Engine.
+
+    A block's amax is aimed at the element `target`, and the largest block's scale at `ceiling`.
+    Stochastic rounding never clips under a target of 6 * 16 / 17.
+
+    >>> str(NVFP4(subnormal_scales=True, target=5.5, ceiling=256))
+    'nvfp4-subscales-target5.5-ceiling256'
     """
 
     block: Block = 16
     subnormal_scales: bool = False
+    _: dataclasses.KW_ONLY
+    target: float = 6.0
+    ceiling: float = 448.0
     element = NAMED_FLOATS["fp4_e2m1"]
 
     def __post_init__(self) -> None:
         self._check_block()
         self._check_choice("subnormal_scales", (False, True))
+        self._check_number("target", 0.5, 64)
+        self._check_number("ceiling", 1, 448)
 
     @property
     def scaling(self) -> Scaling:
-        return TwoLevelScaling(self.subnormal_scales)
+        return TwoLevelScaling(self.subnormal_scales, self.target, self.ceiling)
 
     def __str__(self) -> str:
-        return join_name("nvfp4", self._block_name(16), self.subnormal_scales and "subscales")
+        return join_name(
+            "nvfp4",
+            self._block_name(16),
+            self.subnormal_scales and "subscales",
+            self.target != 6 and _number_name("target", self.target),
+            self.ceiling != 448 and _number_name("ceiling", self.ceiling),
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -236,7 +259,8 @@ class Int(ScaledFormat):
       symmetric: if false, the range from min to max is covered, with an integer zero point.
       full_range: for symmetric grids. If true, the scale is -(signed extreme) / n, so that no code
         is wasted and half of the scales are negative. If false, it is amax / (n - 1).
-      scale_dtype: "float16", "bfloat16" or "float32". Scales stay within its finite range.
+      scale_dtype: "float16", "bfloat16", "float32", or any element type of up to 16 bits, such as
+        "fp8_e4m3". Scales stay within its finite range.
 
     >>> str(Int(4)), str(Int(8, "channel", full_range=False))
     ('int4-g64', 'int8-channel-absmax')
@@ -257,6 +281,7 @@ class Int(ScaledFormat):
         self._check_scale_dtype(self.scale_dtype)
         if not self.symmetric and not self.full_range:
             raise ValueError("A zero point always uses the full range. Drop full_range=False.")
+        self.scaling.check(self.element, self.block)
 
     @property
     def element(self) -> FixedPoint:
@@ -273,39 +298,77 @@ class Int(ScaledFormat):
         return FloatScaling("extreme" if self.full_range else "absmax", self.scale_dtype)
 
     def __str__(self) -> str:
-        return join_name(
+        return self._registered_name() or join_name(
             f"int{self.bits}",
             self._block_name(),
             not self.symmetric and "asym",
             not self.full_range and "absmax",
-            self.scale_dtype != "float16" and SCALE_DTYPES[self.scale_dtype],
+            self._scale_name("float16"),
         )
 
 
 @dataclasses.dataclass(frozen=True)
-class Scaled(_SizedByElement):
+class Scaled(SizedByElement):
     """Any element type under the float scale amax / largest element, as in FP8 training.
 
-    >>> str(Scaled("fp8_e4m3", block=128))
-    'fp8_e4m3-scaled-g128'
+    Args:
+      element: a format with no scale, or its name.
+      block: a run length, a pair for tiles, "channel" for the whole axis, or None for the tensor.
+      scale_dtype: as for `Int`.
+      rule: with "absmean", the scale is the block's mean magnitude, as in BitNet.
+      least: a floor under the amax, or under the mean.
+
+    >>> str(Scaled("fp8_e4m3", block=128)), str(Scaled("fp4_e2m1", 16, "e5m2"))
+    ('fp8_e4m3-scaled-g128', 'fp4_e2m1-scaled-g16-by-e5m2')
     """
 
     element: Element | str
     block: Block = None
     scale_dtype: Any = "float32"
+    _: dataclasses.KW_ONLY
+    rule: Literal["absmax", "absmean"] = "absmax"
+    least: float = 0.0
 
     def __post_init__(self) -> None:
         self._check_element()
         self._check_block()
         self._check_scale_dtype(self.scale_dtype)
+        self._check_choice("rule", ("absmax", "absmean"))
+        self._check_number("least", 0, 1e15)
+        self.scaling.check(element_of(self), self.block)
 
     @property
     def scaling(self) -> Scaling:
-        return FloatScaling("absmax", self.scale_dtype)
+        return FloatScaling(self.rule, self.scale_dtype, self.least)
 
     def __str__(self) -> str:
-        dtype = self.scale_dtype != "float32" and SCALE_DTYPES[self.scale_dtype]
-        return join_name(f"{self.element}-scaled", self._block_name(None), dtype)
+        return self._registered_name() or join_name(
+            f"{name_of(element_of(self))}-scaled",
+            self._block_name(None),
+            self.rule == "absmean" and "absmean",
+            self.least > 0 and _number_name("least", self.least),
+            self._scale_name("float32"),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class BlockScaled(SizedByElement):
+    """Any element type, in any block, under any `Scaling`. `register_format` gives it a name."""
+
+    element: Element | str
+    block: Block
+    scaling: Scaling
+
+    def __post_init__(self) -> None:
+        self._check_element()
+        self._check_block()
+        if not isinstance(self.scaling, Scaling):
+            raise TypeError(
+                "BlockScaled's scaling must be an instance of a subclass of roundel.Scaling, "
+                f"not {self.scaling!r}."
+            )
+        self._check()
+        self.scaling.check(element_of(self), self.block)
 
 
 def element_of(format: Format) -> Element:
@@ -313,3 +376,18 @@ def element_of(format: Format) -> Element:
     element = format.element if isinstance(format, ScaledFormat) else format
     assert isinstance(element, Element)
     return element
+
+
+def _number_name(option: str, value: float) -> str:
+    return f"{option}{value!r}".removesuffix(".0")
+
+
+def _parsed(name: str) -> Format | None:
+    if name in NAMED_FLOATS:
+        return NAMED_FLOATS[name]
+    from roundel.formats.names import parse_format  # It reads this module's names too.
+
+    try:
+        return parse_format(name)
+    except ValueError:
+        return None

@@ -8,16 +8,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from roundel.arrays import elements, exact, grid
+from roundel.arrays import exact, grid
 from roundel.arrays.qarray import QArray
-from roundel.formats.scaled import PowerOfTwoScaling, ScaledFormat, element_of
+from roundel.formats.elements.protocol import round_at_boundaries
+from roundel.formats.float32 import saturate
+from roundel.formats.scaled import element_of
 from roundel.learned.weights import Start, Weight
 
-_FACTORS = np.linspace(0.3, 1.5, 41)
 _COLUMNS_AT_ONCE = 64
 
 
@@ -69,7 +69,6 @@ def with_best_spans(weight: Weight, start: Start, errors: Callable[[Start], Arra
     span, blocking = start.span, weight.blocking
     if span is None:
         return start
-    assert isinstance(weight.format, ScaledFormat)
 
     def error(factor: Array) -> Array:
         candidate = start._replace(span=span.times(factor, factor))
@@ -78,9 +77,8 @@ def with_best_spans(weight: Weight, start: Start, errors: Callable[[Start], Arra
         axes = blocking.inner_axes, tuple(range(ones.ndim))
         return jnp.tensordot(blocking.split(errors(candidate)), ones, axes, precision="highest")
 
-    coarse = isinstance(weight.format.scaling, PowerOfTwoScaling)
     # The format's own scale comes first, and so wins a tie.
-    factors = jnp.array([1.0, *((0.5, 2.0) if coarse else _FACTORS)], jnp.float32)
+    factors = jnp.array([1.0, *weight.format.scaling.candidates()], jnp.float32)
     best = factors[jnp.argmin(lax.map(error, factors), 0)]
     return start._replace(span=span.times(best, best))
 
@@ -117,8 +115,8 @@ def error_shares(moments: Array) -> tuple[Array, Array]:
 def stored_values(weight: Weight, values: Array, scale: Array, zero: Array) -> Array:
     """What nearest rounding makes of `values`, given each one's scale and zero point."""
     element = element_of(weight.format)
-    rounded = elements.round_unbounded(element, exact.divide(values, scale), jnp.round) + zero
-    return (elements.saturate(rounded, element.min, element.max) - zero) * scale
+    rounded = round_at_boundaries(element, exact.divide(values, scale), jnp.round) + zero
+    return (saturate(rounded, element.min, element.max) - zero) * scale
 
 
 def compensate(weight: Weight, values: Array, scale: Array, zero: Array, shares: Array) -> Array:

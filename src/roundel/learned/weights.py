@@ -8,13 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from roundel.arrays import elements, grid
+from roundel.arrays import grid
 from roundel.arrays.blocking import Axis, Blocking
-from roundel.arrays.maxima import block_amax
 from roundel.arrays.qarray import QArray
 from roundel.arrays.scales import Scales, Units
-from roundel.formats.base import Format
-from roundel.formats.elements import Float
+from roundel.formats.float32 import saturate
 from roundel.formats.scaled import ScaledFormat, element_of
 from roundel.learned import scaling
 from roundel.learned.relaxations import Relaxation
@@ -58,16 +56,14 @@ class Weight:
         values = lax.optimization_barrier(leaf.astype(jnp.float32))
         if not self.has_scales:
             return Start(values)
-        sides = jnp.where(values < 0, values, 0), jnp.where(values < 0, 0, values)
-        below, above = (block_amax(side, self.blocking) for side in sides)
-        largest = jnp.max(jnp.maximum(below, above), initial=0)
-        return Start(values, Span(below, above, largest))
+        return Start(values, Span.of(self.format, values, self.blocking))
 
     def initial(self, kind: str, start: Start, relaxation: Relaxation) -> Array:
         """The first value of one kind of variable."""
         if kind == "offsets":
             x = self._in_units(start.values, self.fitted_scales(start))
-            return relaxation.start(x / elements.step_at(element_of(self.format), x))
+            origin, step = element_of(self.format).spacing(x)
+            return relaxation.start((x - origin) / step)
         counts = self.blocking.counts
         shape = (2, *counts) if kind == "clipping" else counts
         return jnp.full(shape, 0 if kind == "ranges" else 1, jnp.float32)
@@ -83,7 +79,8 @@ class Weight:
 
     def fitted_scales(self, start: Start) -> Scales | None:
         """The scales under which the codes are chosen."""
-        return None if start.span is None else scaling.fitted(self.format, start.span)
+        span = start.span
+        return None if span is None else scaling.fitted(self.format, span, self.blocking)
 
     def encode(self, start: Start, rounding: Rounding) -> QArray:
         """The weight as it is stored."""
@@ -95,22 +92,18 @@ class Weight:
 
     def on_grid(self, values: Array, scales: Scales | None, rounding: Rounding) -> Array:
         """The elements for `values`, which never overflow."""
-        format: Format = self.format
-        if isinstance(format, Float):
-            format = dataclasses.replace(format, overflow="saturate")
+        format = self.format if self.has_scales else self.format._saturating()
         snapped = grid.snap(values, format, rounding, None, self.axis, scales).elements
         # A long offset can pass the end of a binade, beyond which the steps are longer.
-        element = element_of(format)
-        is_float = isinstance(element, Float)
-        return elements.round_unbounded(element, snapped, jnp.round) if is_float else snapped
+        return element_of(format).round(snapped, jnp.round)
 
     def soft(self, start: Start, rounding: Rounding, masked: bool) -> Array:
         """What `encode` would store, but differentiable in `start` and through `rounding`."""
         element, (inverse, zero, final) = element_of(self.format), self.soft_scales(start)
         x = start.values * inverse
-        step = elements.step_at(element, lax.stop_gradient(x))
-        free = rounding(x / step) * step + zero
-        bounded = elements.saturate(free, element.min, element.max)
+        origin, step = element.spacing(lax.stop_gradient(x))
+        free = origin + rounding((x - origin) / step) * step + zero
+        bounded = saturate(free, element.min, element.max)
         bounded = bounded if masked else straight_through(bounded, free)
         return ((bounded - zero) * final).astype(self.dtype)
 
@@ -118,12 +111,7 @@ class Weight:
         """For each element: what takes it to the grid's units, its zero point, and its scale."""
         if start.span is None:
             return 1.0, 0.0, 1.0
-        per_block = scaling.differentiable(self.format, start.span, start.factor)
-        # The barriers keep a block's arithmetic from being redone for each of its elements.
-        return tuple(
-            0.0 if x is None else self.blocking.expand(lax.optimization_barrier(x))
-            for x in per_block
-        )
+        return scaling.differentiable(self.format, start.span, start.factor, self.blocking)
 
     def _in_units(self, values: Array, scales: Scales | None) -> Array:
         return values if scales is None else Units(self.format, self.blocking, scales).into(values)

@@ -16,11 +16,11 @@ import numpy as np
 import optax
 from jaxtyping import Array
 
-from roundel.arrays import elements, fusion, packing
+from roundel.arrays import fusion, packing
 from roundel.arrays.blocking import Blocking
 from roundel.arrays.qarray import QArray, decode, is_qarray
-from roundel.arrays.scales import round_scale
-from roundel.formats.scaled import FloatScaling, element_of
+from roundel.arrays.scales import scale_values
+from roundel.formats.scaled import ScaledFormat, element_of
 from roundel.learned.paths import Block
 from roundel.learned.straight import straight_through
 from roundel.llm.taps import Tapped
@@ -36,7 +36,7 @@ _SHARED = 0.5
 
 def is_tunable(format: Any) -> bool:
     """Powers of two and 8-bit floats are too coarse to be moved by a few percent."""
-    return isinstance(getattr(format, "scaling", None), FloatScaling)
+    return isinstance(format, ScaledFormat) and bool(format.scaling.is_fine)
 
 
 class QuantizedBlock(NamedTuple):
@@ -135,12 +135,14 @@ def _zero_logs(weight: QArray) -> list[np.ndarray]:
     return [np.zeros(each, np.float32) for each in (shape, *lines)]
 
 
-def _scale(weight: QArray, logs: list[Array]) -> Array:
-    """The stored scale, with the derivative that it would have were it not rounded."""
-    assert weight.scale is not None
-    free = weight.scale.astype(jnp.float32) * jnp.exp(logs[0] + _SHARED * sum(logs[1:]))
-    stored = round_scale(jax.lax.stop_gradient(free), weight.scale.dtype.name)
-    return straight_through(stored.astype(jnp.float32), free)
+def _scale(weight: QArray, logs: list[Array]) -> tuple[Array, Array]:
+    """The stored scale, and its value with the derivative that it would have if not rounded."""
+    format, scales = weight.format, weight.scales
+    assert isinstance(format, ScaledFormat) and scales is not None
+    factor = jnp.exp(logs[0] + _SHARED * sum(logs[1:]))
+    stored = format.scaling.multiplied(scales.block, jax.lax.stop_gradient(factor))
+    value = scale_values(format, scales._replace(block=stored))
+    return stored, straight_through(value, scale_values(format, scales) * factor)
 
 
 @jax.jit
@@ -154,7 +156,7 @@ def _unpacked(weight: QArray) -> Array:
 def _rescaled(params: dict[str, Any], logs: dict[str, Any]) -> dict[str, QArray]:
     weights = {name: x for name, x in params.items() if is_qarray(x)}
     for name, own in logs.items():
-        scale = _scale(params[name], own).astype(params[name].scale.dtype)
+        scale, _ = _scale(params[name], own)
         weights[name] = dataclasses.replace(weights[name], scale=scale)
     return weights
 
@@ -164,10 +166,10 @@ def _in_float(params: dict[str, Any], codes: dict[str, Array], logs: Any) -> dic
     for name, own in codes.items():
         weight = params[name]
         expand = Blocking.of(weight.format, weight.shape, weight.axis).expand
-        steps = elements.from_codes(element_of(weight.format), own)
+        steps = element_of(weight.format).from_codes(own.astype(jnp.uint32))
         if weight.zero_point is not None:
             steps -= expand(weight.zero_point.astype(jnp.float32))
-        scale = _scale(weight, logs[name])
+        _, scale = _scale(weight, logs[name])
         once = fusion.computed_once(jax.lax.stop_gradient(scale), weight.shape)
         values[name] = steps * expand(straight_through(once, scale))
     return values

@@ -14,7 +14,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from roundel.arrays import elements
 from roundel.arrays.qarray import QArray
 from roundel.formats.scaled import element_of
 from roundel.learned.starts import (
@@ -143,8 +142,8 @@ def _expected_errors(weight: Weight, start: Start, luck: Array) -> Array:
     element, (inverse, zero, scale) = element_of(weight.format), weight.soft_scales(start)
     position = start.values * inverse + zero
     inside = jnp.clip(position, element.min, element.max)
-    now = jnp.square(inside - elements.round_unbounded(element, inside, jnp.round))
-    usual = jnp.square(elements.step_at(element, inside)) / 12
+    now = jnp.square(inside - element.round(inside, jnp.round))
+    usual = jnp.square(element.spacing(inside)[1]) / 12
     return jnp.square(scale) * (jnp.square(position - inside) + usual + luck * (now - usual))
 
 

@@ -12,13 +12,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from roundel.arrays import elements, grid, noise
+from roundel.arrays import grid, noise
 from roundel.arrays.blocking import Axis, Blocking
+from roundel.arrays.blocks import ArrayBlocks
 from roundel.arrays.qarray import QArray, decode, sharded_encoding
 from roundel.arrays.quantize import Quantizer
-from roundel.arrays.scales import Scales, fit_scales
-from roundel.formats.elements import NAMED_FLOATS
-from roundel.formats.scaled import FloatScaling, PowerOfTwoScaling, Scaled, ScaledFormat
+from roundel.arrays.scales import Scales
+from roundel.formats.elements import Element
+from roundel.formats.scaled import Scaled, ScaledFormat
 from roundel.optim.state_roles import Role
 from roundel.rounding import Rounding, needs_noise
 
@@ -92,35 +93,17 @@ def decode_buffer(stored: Buffer) -> Array:
 
 
 def _fit(
-    format: Any, x: Array, blocking: Blocking, rounding: Rounding, key: Array
+    format: ScaledFormat, x: Array, blocking: Blocking, rounding: Rounding, key: Array
 ) -> tuple[ScaledFormat, Scales, Scales]:
-    """The format and scales to round the elements under, and the scales to store.
+    """The format and scales to round the elements under, and the scales to store."""
 
-    A narrow float scale is rounded apart from its elements, so that their product has no bias.
-    """
-    scaling = format.scaling
-    if isinstance(scaling, PowerOfTwoScaling):
-        headroom = 2.0 ** (elements.top_exponent(format.element) + 1) / format.element.max
-        scales = fit_scales(format, x if scaling.rule == "ceil" else x * headroom, blocking)
-        return format, scales, scales
-    if isinstance(scaling, FloatScaling) and scaling.dtype == "float32":
-        scales = fit_scales(format, x, blocking)
-        return format, scales, scales
-    if isinstance(scaling, FloatScaling):
-        unrounded = dataclasses.replace(format, scale_dtype="float32")
-        narrow, tensor = NAMED_FLOATS[scaling.dtype], None
-    else:
-        unrounded = Scaled(format.element, format.block)
-        narrow, tensor = NAMED_FLOATS["fp8_e4m3"], fit_scales(format, x, blocking).tensor
-    scales, unit = fit_scales(unrounded, x, blocking), 1.0 if tensor is None else tensor
-    size = jnp.clip(jnp.abs(scales.block / unit), narrow.smallest, narrow.max)
-    block = jnp.copysign(size, scales.block)
-    rounded = grid.snap(block, narrow, rounding, noise.fold(key, 1), -1).elements
-    if isinstance(scaling, FloatScaling):
-        stored = scales._replace(block=rounded.astype(scaling.dtype))
-    else:
-        stored = Scales(elements.to_codes(narrow, rounded).astype(jnp.uint8), tensor=tensor)
-    return unrounded, scales._replace(block=block * unit), stored
+    def round_to(scales: Array, kind: Element) -> Array:
+        return grid.snap(scales, kind, rounding, noise.fold(key, 1), -1).elements
+
+    stored, wide = format.scaling.fit_state(x, format.element, ArrayBlocks(blocking, x), round_to)
+    if wide is None:
+        return format, stored, stored
+    return Scaled(format.element, format.block), wide, stored
 
 
 def _never_to_zero(rounding: Rounding) -> Rounding:

@@ -8,7 +8,6 @@ from jax import lax
 from jax.extend import core
 from jaxtyping import Array
 
-from roundel.arrays import elements
 from roundel.formats.elements import NAMED_FLOATS
 
 _HALF, _HALF_NAN = NAMED_FLOATS["float16"], 0x7E00
@@ -68,7 +67,7 @@ def apply(primitive: core.Primitive, params: dict[str, Any], *operands: Array) -
 def _converted(x: Array, dtype: Any) -> Array:
     """The word that holds `x.astype(dtype)`."""
     if dtype == jnp.float16:
-        rounded = elements.round_unbounded(_HALF, x.astype(jnp.float32), jnp.round)
+        rounded = _HALF.round(x.astype(jnp.float32), jnp.round)
         return jnp.where(jnp.abs(rounded) > _HALF.max, rounded * jnp.inf, rounded)
     if x.dtype == jnp.float32 and word(dtype) == jnp.int32 and dtype != jnp.int32:
         x = jnp.clip(x, jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
@@ -88,11 +87,11 @@ def recast(x: Array, dtype: Any) -> Array:
 
 def load(x: Array, dtype: Any) -> Array:
     """A piece of an array of `dtype`, in words. A mask is still an integer."""
-    return elements.from_codes(_HALF, x) if dtype == jnp.float16 else x.astype(word(x.dtype))
+    return _HALF.from_codes(x) if dtype == jnp.float16 else x.astype(word(x.dtype))
 
 
 def store(x: Array, dtype: Any) -> Array:
     """The inverse of `load`."""
     if dtype == jnp.float16:
-        x = jnp.where(jnp.isnan(x), jnp.uint32(_HALF_NAN), elements.to_codes(_HALF, x))
+        x = jnp.where(jnp.isnan(x), jnp.uint32(_HALF_NAN), _HALF.to_codes(x))
     return x.astype(in_memory(dtype))

@@ -1,63 +1,20 @@
-"""Element types: formats with no scale."""
+"""Floating-point elements."""
 
 import dataclasses
 import math
-from typing import Literal, TypeAlias
+from typing import Literal
 
-from roundel.formats.base import Format, join_name
+import jax.numpy as jnp
+from jaxtyping import Array
 
-
-@dataclasses.dataclass(frozen=True)
-class FixedPoint(Format):
-    """Two's complement integers of `total_bits` bits, times 2^-`frac_bits`.
-
-    Values beyond the range saturate, infinities too. `symmetric` leaves out the lowest code.
-
-    >>> FixedPoint(8, 3).min, FixedPoint(8, 3).max
-    (-16.0, 15.875)
-    """
-
-    total_bits: int
-    frac_bits: int
-    symmetric: bool = False
-
-    def __post_init__(self) -> None:
-        self._check_choice("symmetric", (False, True))
-        self._check_integer("total_bits", 1 + self.symmetric, 25, " (the most that float32 holds)")
-        why = " (one bit is the sign, and the range has to fit float32)"
-        self._check_integer("frac_bits", self.total_bits - 127, self.total_bits - 1, why)
-
-    @property
-    def bits(self) -> int:
-        return self.total_bits
-
-    @property
-    def exact_in_bfloat16(self) -> bool:
-        return self.total_bits <= 9
-
-    @property
-    def smallest(self) -> float:
-        """The step between neighbours."""
-        return 2.0**-self.frac_bits
-
-    @property
-    def max(self) -> float:
-        return (2 ** (self.total_bits - 1) - 1) * self.smallest
-
-    @property
-    def min(self) -> float:
-        return -self.max if self.symmetric else -self.max - self.smallest
-
-    @property
-    def has_nan(self) -> bool:
-        return False
-
-    def __str__(self) -> str:
-        return join_name(f"fixed{self.total_bits}.{self.frac_bits}", self.symmetric and "sym")
+from roundel.formats import float32
+from roundel.formats.base import join_name
+from roundel.formats.elements.intervals import ToInteger
+from roundel.formats.elements.protocol import Element, top_exponent
 
 
 @dataclasses.dataclass(frozen=True)
-class Float(Format):
+class Float(Element):
     """A sign, an exponent and a mantissa; as in IEEE 754 unless told otherwise.
 
     Args:
@@ -152,6 +109,59 @@ class Float(Format):
     def min(self) -> float:
         return -self.max
 
+    def round(self, x: Array, to_integer: ToInteger) -> Array:
+        exponent = self._step_exponent(x)
+        position = self._times_power_of_two(x, -exponent)
+        if self.mantissa_bits == 0:
+            # Every position is in [1, 2): shift those of odd codes, so that ties find even codes.
+            shift = jnp.copysign(((exponent - self.min_exponent) & 1).astype(x.dtype), x)
+            integer = to_integer(position - shift) + shift
+        else:
+            integer = to_integer(position)
+        return self._times_power_of_two(integer, exponent)
+
+    def spacing(self, x: Array) -> tuple[Array | float, Array]:
+        return 0.0, self._times_power_of_two(jnp.ones_like(x), self._step_exponent(x))
+
+    def to_codes(self, values: Array) -> Array:
+        is_nan, stored = jnp.isnan(values), self.mantissa_bits
+        binade = jnp.maximum(float32.exponent_of(values), self.min_exponent)
+        significand = self._times_power_of_two(jnp.abs(values), stored - binade)
+        # A normal significand's leading one carries into the exponent field.
+        codes = ((binade - self.min_exponent) << stored) + significand.astype(jnp.int32)
+        if self.specials == "ieee":
+            codes = jnp.where(jnp.isinf(values), self.max_code + 1, codes)
+        sign = jnp.signbit(values).astype(jnp.uint32) << (self.bits - 1)
+        nan_code = 2 ** (self.bits - 1) - 1 if self.has_nan else 0
+        return jnp.where(is_nan, jnp.uint32(nan_code), codes.astype(jnp.uint32) | sign)
+
+    def from_codes(self, codes: Array) -> Array:
+        signed = (codes.astype(jnp.uint32) << (32 - self.bits)).astype(jnp.int32)
+        stored = self.mantissa_bits
+        magnitude = (signed & float32.MAGNITUDE_MASK) >> (32 - self.bits)
+        binade = jnp.maximum((magnitude >> stored) - 1, 0)
+        significand = (magnitude - (binade << stored)).astype(jnp.float32)
+        values = self._times_power_of_two(significand, binade + self.min_exponent - stored)
+        if not self.subnormals:
+            values = jnp.where(magnitude >> stored == 0, 0, values)
+        if self.specials != "none":
+            values = jnp.where(magnitude > self.max_code, jnp.nan, values)
+        if self.specials == "ieee":
+            values = jnp.where(magnitude == self.max_code + 1, jnp.inf, values)
+        return jnp.where(signed < 0, -values, values)
+
+    def _step_exponent(self, x: Array) -> Array:
+        binade = float32.exponent_of(x)
+        exponent = jnp.clip(binade, self.min_exponent, top_exponent(self)) - self.mantissa_bits
+        if self.subnormals:
+            return exponent
+        return jnp.where(binade < self.min_exponent, self.min_exponent, exponent)
+
+    def _times_power_of_two(self, x: Array, exponent: Array) -> Array:
+        if self.min_exponent - self.mantissa_bits <= -126 or top_exponent(self) > 126:
+            return float32.ldexp(x, exponent)
+        return x * float32.power_of_two(exponent)
+
     def __str__(self) -> str:
         for name, element in NAMED_FLOATS.items():
             if element == self:
@@ -164,8 +174,6 @@ class Float(Format):
             self.overflow != self._default_overflow and str(self.overflow),
         )
 
-
-Element: TypeAlias = FixedPoint | Float
 
 NAMED_FLOATS = {
     "float32": Float(8, 23),

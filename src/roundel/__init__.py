@@ -22,7 +22,10 @@ from roundel.learned.tuning import Tuning
 from roundel.ops import fixed_point
 from roundel.ops.conv import conv_general_dilated
 from roundel.ops.dot import dot_general
+from roundel.ops.phases import Phases
 from roundel.ops.recipe import Pass, Recipe
+from roundel.ops.stateful import Delayed, LearnedStep
+from roundel.ops.unbiased import Headroom
 from roundel.optim.batch_norm import reestimate_batch_norm
 from roundel.optim.fixed_point import fixed_point_sgd
 from roundel.optim.gradients import accumulate_gradients, clip_grad_norm, param_groups
@@ -37,6 +40,7 @@ from roundel.optim.state_saving import restore_state
 from roundel.optim.state_sharding import buffer_sharding, is_buffer
 from roundel.rewrite.matmuls import quantize_matmuls
 from roundel.rewrite.report import report_matmuls
+from roundel.rewrite.state import QuantizerState, init_quantizers
 from roundel.rounding import down, nearest, nearest_away, stochastic, toward_zero
 from roundel.rules import Rules
 
@@ -48,14 +52,19 @@ __all__ = [
     "Block",
     "BlockScaled",
     "Codebook",
+    "Delayed",
     "Element",
     "FixedPoint",
     "Float",
     "Format",
+    "Headroom",
     "Int",
+    "LearnedStep",
     "Pass",
+    "Phases",
     "QArray",
     "Quantizer",
+    "QuantizerState",
     "Recipe",
     "Relaxation",
     "RoundingConfig",
@@ -81,6 +90,7 @@ __all__ = [
     "encode",
     "fixed_point",
     "fixed_point_sgd",
+    "init_quantizers",
     "is_buffer",
     "lamb",
     "learn_blocks",

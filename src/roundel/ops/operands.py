@@ -21,10 +21,11 @@ from roundel.formats.base import Format
 from roundel.formats.scaled import ScaledFormat
 from roundel.ops.hadamard import random_signs, rotate
 from roundel.ops.slots import Slot
-from roundel.ops.stateful import LearnedStep, StatefulQuantizer
+from roundel.ops.stateful import LearnedStep, Memory, StatefulQuantizer
 
 Form: TypeAlias = Literal["values", "factored", "bare"]
 """Which scales a copy keeps apart from its codes: none, the tensor's or a channel's, or all."""
+_OPERANDS = ("input", "weight", "cotangent", "later-weight", "later-cotangent", "later-input")
 
 
 class Use(NamedTuple):
@@ -49,6 +50,15 @@ class Use(NamedTuple):
 
     def key(self, keys: Array | None) -> Array | None:
         return None if keys is None else cpu.row(keys, self.stream)
+
+    @property
+    def memory_name(self) -> str:
+        assert isinstance(self.quantizer, StatefulQuantizer)
+        return f"{_OPERANDS[self.stream]}:{self.quantizer.name}"
+
+    def memory(self, slot: Slot) -> Memory | None:
+        has_state = isinstance(self.quantizer, StatefulQuantizer)
+        return slot.memories.get(self.memory_name) if has_state else None
 
 
 @jax.tree_util.register_dataclass
@@ -78,8 +88,8 @@ class Made(NamedTuple):
     """A copy, and what the slot is to learn of its making."""
 
     copy: Copy
-    observed: Array | None
-    """By a quantizer with state."""
+    observed: dict[str, Array]
+    """By a quantizer with state, under its memory's name."""
     watched: Array | None
 
 
@@ -108,9 +118,9 @@ def copies(
     def made(use: Use) -> Made:
         given = use.rotated(x, keys) if slot.watcher or not use.quantizer else None
         copy, saturated = next(rounded) if use.quantizer else (Copy(given), None)
-        observed = watched = None
+        observed, watched = {}, None
         if isinstance(use.quantizer, StatefulQuantizer):
-            observed = use.quantizer.observe(use.rotated(x, keys))
+            observed[use.memory_name] = use.quantizer.observe(use.rotated(x, keys))
         if slot.watcher:
             values = copy.values if use.quantizer else None
             watched = slot.watcher.operand(*lax.stop_gradient((given, values, saturated)))
@@ -130,11 +140,11 @@ def masked(use: Use, x: Array, keys: Array | None, slot: Slot) -> Array:
 def _mask_tangent(use: Use, primals: Any, tangents: Any) -> tuple[Array, Array]:
     (x, keys, slot), (tangent, _, slot_tangent) = primals, tangents
     assert use.quantizer is not None
-    rotated, memory = use.rotated(x, keys), slot.memories[use.stream]
+    rotated, memory = use.rotated(x, keys), use.memory(slot)
     saturated = use.quantizer.snap(rotated, use.key(keys), memory)[0].saturated
     tangent = jnp.where(saturated, 0, use.rotated(tangent, keys).astype(jnp.float32))
     if isinstance(use.quantizer, LearnedStep):
-        tangent += use.quantizer.slope(rotated, memory) * slot_tangent.memories[use.stream].scale
+        tangent += use.quantizer.slope(rotated, memory) * use.memory(slot_tangent).scale
     if use.hadamard and use.runs:
         inverse = jax.linear_transpose(lambda x: use.rotated(x, keys), x.astype(jnp.float32))
         (tangent,) = inverse(tangent)
@@ -179,7 +189,7 @@ def _round(use: Use, x: Array, keys: Array | None, slot: Slot) -> tuple[Copy, Ar
     """The copy, and where it saturated if anyone watches."""
     quantizer, key = use.quantizer, use.key(keys)
     assert quantizer is not None
-    snapped, gain = quantizer.snap(use.rotated(x, keys), key, slot.memories[use.stream])
+    snapped, gain = quantizer.snap(use.rotated(x, keys), key, use.memory(slot))
     format, axis = quantizer.grid_format, quantizer.axis
     copy = _in_form(use.form if x.size else "values", snapped, format, axis)
     if gain is not None:

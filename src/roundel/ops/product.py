@@ -231,19 +231,17 @@ def _backward(plan: _Plan, saved: Any, cotangent: Array) -> tuple[Array, Array, 
     return by_input[0], by_weight[0], learnt, None
 
 
-def _notes(made: Made | None) -> tuple[Array | None, Array | None]:
-    return (None, None) if made is None else (made.observed, made.watched)
+def _notes(made: Made | None) -> tuple[dict[str, Array], Array | None]:
+    return ({}, None) if made is None else (made.observed, made.watched)
 
 
 def _slot_cotangent(slot: Slot, operands: list[Any], results: list[Any]) -> Slot:
     """From the notes on the six operands, and the watcher's on the three results."""
     zeros = jax.tree.map(jnp.zeros_like, slot)
-    memories = tuple(
-        memory
-        if seen is None
-        else memory._replace(seen=memory.seen + seen, visits=memory.visits + 1)
-        for memory, (seen, _) in zip(zeros.memories, operands, strict=True)
-    )
+    memories = dict(zeros.memories)
+    for name, seen in (pair for observed, _ in operands for pair in observed.items()):
+        zero = memories[name]
+        memories[name] = zero._replace(seen=zero.seen + seen, visits=zero.visits + 1)
     if slot.watcher is None:
         return dataclasses.replace(zeros, memories=memories)
     rows = [zeros.probe[0, 0] if watched is None else watched for _, watched in operands]

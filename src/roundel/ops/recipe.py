@@ -1,58 +1,17 @@
 """Recipes: a quantizer for each operand of a product's three passes."""
 
 import dataclasses
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
-from roundel.arrays.quantize import Quantizer, QuantizerLike, as_quantizer, require_usual_call
-from roundel.formats.base import is_integer
+from roundel.arrays.quantize import Quantizer
 from roundel.formats.elements import FixedPoint
 from roundel.formats.names import FormatLike
 from roundel.formats.scaled import BFP, MX, NVFP4, Int, Scaled
-from roundel.ops.stateful import LearnedStep
+from roundel.ops.passes import Operand as Operand
+from roundel.ops.passes import Pass as Pass
+from roundel.ops.stateful import Delayed, LearnedStep
+from roundel.ops.unbiased import Headroom
 from roundel.rounding import Rounding, nearest, stochastic
-
-Operand: TypeAlias = Quantizer | Literal["reuse"] | None
-
-
-@dataclasses.dataclass(frozen=True, init=False)
-class Pass:
-    """How the two operands of one product are treated.
-
-    Each is a `Quantizer` (a bare format rounds to nearest), a function `f(x, *, key, axis)`, None
-    to stay in float, or "reuse" to take the copy that an earlier pass made. A quantizer starts
-    from the original operand, and its blocks follow this product's own contracted axes.
-
-    Args:
-      hadamard: first rotate runs of this length along the contracted axis of both operands, by a
-        Hadamard matrix with random signs. That spreads outliers, and keeps the exact product.
-      fresh_signs: draw those signs from each call's key. Otherwise they are fixed.
-      requantize: in a backward pass, round the forward pass's copy of the right operand again, and
-        not the original. With unbiased rounding, that gives the quantized model's own gradient.
-    """
-
-    left: Operand
-    right: Operand
-    hadamard: int
-    fresh_signs: bool
-    requantize: bool
-
-    def __init__(
-        self,
-        left: Operand | QuantizerLike,
-        right: Operand | QuantizerLike,
-        hadamard: int = 0,
-        *,
-        fresh_signs: bool = False,
-        requantize: bool = False,
-    ) -> None:
-        if not is_integer(hadamard) or hadamard < 0 or hadamard & (hadamard - 1):
-            raise ValueError(f"hadamard must be a power of two, or 0 for none, not {hadamard!r}.")
-        if fresh_signs and not hadamard:
-            raise ValueError("fresh_signs belongs to a Hadamard transform. Give hadamard=n too.")
-        if requantize and right == "reuse":
-            raise ValueError('"reuse" takes the forward copy as it is. Leave out requantize.')
-        vars(self).update(left=_operand(left), right=_operand(right), hadamard=int(hadamard))
-        vars(self).update(fresh_signs=bool(fresh_signs), requantize=bool(requantize))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +23,7 @@ class Recipe:
       input_grad: for (cotangent, weight).
       weight_grad: for (cotangent, input).
       name: a label for reports.
+      needs_weight: in a whole model, leave products that have no weight, as attention's, in float.
 
     Products accumulate in float32, and their results are not rounded. By default the backward
     passes multiply a float cotangent by the operands that the forward pass saw.
@@ -76,6 +36,7 @@ class Recipe:
     input_grad: Pass = dataclasses.field(default_factory=lambda: Pass(None, "reuse"))
     weight_grad: Pass = dataclasses.field(default_factory=lambda: Pass(None, "reuse"))
     name: str = dataclasses.field(default="custom", compare=False)
+    needs_weight: bool = dataclasses.field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if not all(isinstance(each, Pass) for each in self.passes):
@@ -191,6 +152,32 @@ class Recipe:
         return cls(forward, Pass(gradient, "reuse"), Pass(gradient, runs, hadamard=16), "nvfp4")
 
     @classmethod
+    def mxfp4_sr(cls, forward: FormatLike = "bfloat16") -> "Recipe":
+        """MXFP4 in the backward passes, with no bias (arXiv 2502.20586): a Hadamard transform of 64
+        with fresh signs, then stochastic rounding of three quarters of each value."""
+        unbiased = Headroom(MX("fp4_e2m1", scale_rule="floor"), stochastic)
+        backward = Pass(unbiased, unbiased, hadamard=64, fresh_signs=True)
+        return cls(Pass(forward, forward), backward, backward, "mxfp4-sr")
+
+    @classmethod
+    def fp8_delayed(cls, history: int = 1024, margin: int = 0) -> "Recipe":
+        """`fp8`, with each scale from the amax of earlier steps, as in Transformer Engine."""
+        forward = Delayed("fp8_e4m3", history=history, margin=margin)
+        backward = Delayed("fp8_e5m2", history=history, margin=margin)
+        return cls._once(forward, backward, "fp8-delayed")
+
+    @classmethod
+    def fp8_block(cls, block: int = 128) -> "Recipe":
+        """DeepSeek-V3's recipe: E4M3 with float32 scales, weights in tiles and the rest in runs."""
+        runs, tiles = Scaled("fp8_e4m3", block), Scaled("fp8_e4m3", (block, block))
+        return cls(Pass(runs, tiles), Pass(runs, "reuse"), Pass(runs, runs), "fp8-block")
+
+    @classmethod
+    def lsq(cls, bits: int = 4) -> "Recipe":
+        """Weights alone, with a learned step for each output channel, as in ParetoQ."""
+        return cls(Pass(None, LearnedStep(bits)), name=f"lsq{bits}")
+
+    @classmethod
     def fp8(cls, rounding: Rounding = nearest) -> "Recipe":
         """E4M3 inputs and weights and E5M2 cotangents, each scaled by its own current amax."""
         forward, backward = (Quantizer(Scaled(e), rounding) for e in ("fp8_e4m3", "fp8_e5m2"))
@@ -228,18 +215,3 @@ class Recipe:
     def _microscaling(cls, element: str, name: str, rounding: Rounding, rule: Any) -> "Recipe":
         recipe = cls.uniform(MX(element, scale_rule=rule), rounding)
         return dataclasses.replace(recipe, name=name)
-
-
-def _operand(operand: Operand | QuantizerLike) -> Operand:
-    if operand is None:
-        return None
-    if operand == "reuse":
-        return "reuse"
-    quantizer = as_quantizer(operand)
-    require_usual_call(quantizer, "a recipe")
-    if quantizer.axis != -1 or isinstance(quantizer.gradient, Quantizer):
-        raise ValueError(
-            "In a recipe, the product chooses each quantizer's axis and the backward passes round "
-            'the gradients. Leave axis at its default, and gradient "straight" or "masked".'
-        )
-    return quantizer

@@ -11,8 +11,8 @@ from jaxtyping import Array, Float
 
 if TYPE_CHECKING:
     from roundel.ops.operands import Copy
+    from roundel.ops.passes import Pass
     from roundel.ops.product import Bilinear
-    from roundel.ops.recipe import Pass
     from roundel.ops.stateful import Memory
 
 
@@ -39,8 +39,8 @@ class Watcher(Protocol):
 class Slot:
     """One product's state and probe."""
 
-    memories: "tuple[Memory | None, ...]" = (None,) * 6
-    """For the left and the right operand of each pass in turn."""
+    memories: "dict[str, Memory]" = dataclasses.field(default_factory=dict)
+    """Under each use's `memory_name`. It may hold those of the site's other recipes too."""
     probe: Float[Array, "3 3 n"] | None = None
     """Its cotangent holds the watcher's vectors: for each pass, those of the left operand, the
     right one and the result. A copy that is reused has zeros."""

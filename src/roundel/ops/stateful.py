@@ -33,6 +33,14 @@ class Memory(NamedTuple):
     visits: Array
     """Zero. Its cotangent counts the visits, and so undoes any sum or mean of gradients."""
 
+    @property
+    def is_learned(self) -> bool:
+        return self.history is None
+
+    def with_step(self, step: Array) -> "Memory":
+        """After an optimizer's update. A step that was never set stays so."""
+        return self._replace(scale=jnp.where(self.scale == 0, 0, jnp.maximum(step, _LEAST_STEP)))
+
     def advanced(self, cotangent: "Memory") -> "Memory":
         """The state for the next step. It stays where the backward pass did not come by."""
 
@@ -52,6 +60,11 @@ class Memory(NamedTuple):
 
 class StatefulQuantizer(Quantizer, abc.ABC):
     """Its `snap` takes a `Memory`, so it works in recipes alone."""
+
+    @property
+    @abc.abstractmethod
+    def name(self) -> str:
+        """Quantizers of one name share a state, when one phase of a run follows another."""
 
     @abc.abstractmethod
     def init(self, shape: tuple[int, ...]) -> Memory:
@@ -103,6 +116,10 @@ class Delayed(StatefulQuantizer):
             raise ValueError(f"margin must be a number of bits from 0 to 64, not {margin!r}.")
         vars(self).update(history=int(history), margin=int(margin))
 
+    @property
+    def name(self) -> str:
+        return f"amax{self.history}"
+
     def init(self, shape: tuple[int, ...]) -> Memory:
         return Memory(jnp.zeros(()), jnp.zeros(self.history), jnp.zeros(()), jnp.zeros(()))
 
@@ -145,6 +162,10 @@ class LearnedStep(StatefulQuantizer):
         # The four levels of 2 bits lie on the grid of quarters.
         super().__init__(FixedPoint(3, 2) if bits == 2 else FixedPoint(bits, 0), gradient="masked")
         vars(self).update(bits=int(bits), per_channel=bool(per_channel))
+
+    @property
+    def name(self) -> str:
+        return f"lsq{self.bits}" + ("" if self.per_channel else "-tensor")
 
     def init(self, shape: tuple[int, ...]) -> Memory:
         shared = self._shared_axes(len(shape))

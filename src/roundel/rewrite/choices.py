@@ -4,22 +4,21 @@ import dataclasses
 import itertools
 import warnings
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
 from roundel.arrays.quantize import Quantizer
 from roundel.ops.conv import Convolution
 from roundel.ops.names import as_recipe
+from roundel.ops.phases import RecipeOrRules as RecipeOrRules
 from roundel.ops.product import FORWARD
 from roundel.ops.recipe import Pass, Recipe
 from roundel.rewrite import patterns
 from roundel.rewrite.plan import closure_sites, is_quantized_already
 from roundel.rewrite.sites import Site
 from roundel.rewrite.tracing import Traced
-from roundel.rules import Rules, RulesLike, as_rules, shadowed_error, uncovered_error
-
-RecipeOrRules: TypeAlias = Recipe | str | RulesLike[Recipe | str | None] | None
+from roundel.rules import Rules, as_rules, shadowed_error, uncovered_error
 
 
 class Decision(NamedTuple):
@@ -241,7 +240,7 @@ def adapt(recipe: Recipe | None, site: Site, as_weight: bool = False) -> Decisio
         return Decision(None, codes, True)
     if recipe is None:
         return Decision(None, "float: by rule", False)
-    if _needs_a_weight(recipe) and not (site.weight or as_weight):
+    if (recipe.needs_weight or _needs_a_weight(recipe)) and not (site.weight or as_weight):
         return Decision(None, "float: no weight", False)
     if reason := refusal(recipe, site):
         raise ValueError(

@@ -4,9 +4,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from jax import lax
 from jaxtyping import Array
 
 from roundel.arrays import noise
+from roundel.ops.phases import Phases
 from roundel.ops.product import FORWARD
 from roundel.ops.recipe import Recipe
 from roundel.ops.slots import Slot
@@ -15,11 +17,13 @@ from roundel.rewrite.interpreter import Choice, Interpreter, Product
 from roundel.rewrite.plan import plan_of
 from roundel.rewrite.signatures import with_rounding_key
 from roundel.rewrite.sites import Site, is_plain_product
+from roundel.rewrite.state import QuantizerState, rules_by_phase, slots_of
 from roundel.rewrite.tracing import trace
+from roundel.rules import Rules
 
 
 def quantize_matmuls(
-    fn: Callable[..., Any], recipe_or_rules: choices.RecipeOrRules
+    fn: Callable[..., Any], recipe_or_rules: choices.RecipeOrRules | Phases
 ) -> Callable[..., Any]:
     """`fn`, with every matmul, einsum and convolution under a recipe, forward and backward.
 
@@ -30,20 +34,23 @@ def quantize_matmuls(
       recipe_or_rules: a `Recipe`, its name, or rules that give one (or None, for float) to each
         weight's path in `params`. The pattern "activations" matches the products that have no
         weight, such as attention's. A weight that is a `QArray` is not rounded again, and None
-        alone runs such a model with nothing else quantized.
+        alone runs such a model with nothing else quantized. `Phases` change them during a run.
 
     Returns:
-      `fn(params, *args, rounding_key=None, **kwargs)`. A stochastic recipe needs a new
-      `rounding_key` for each step.
+      `fn(params, *args, rounding_key=None, quantizer_state=None, **kwargs)`. A stochastic recipe
+      needs a new `rounding_key` for each step. Phases, and quantizers that have state, need what
+      `init_quantizers` makes.
 
     >>> import jax.numpy as jnp
     >>> layer = quantize_matmuls(lambda params, x: x @ params["w"], "fixed4.2")
     >>> layer({"w": jnp.array([[1.0], [0.6]])}, jnp.array([[0.3, 1.0]])).tolist()
     [[0.75]]
     """
-    rules = choices.recipe_rules(recipe_or_rules)
+    all_rules = rules_by_phase(recipe_or_rules)
 
-    def quantized(params: Any, args: Any, kwargs: Any, rounding_key: Any) -> Any:
+    def quantized(
+        params: Any, args: Any, kwargs: Any, rounding_key: Any, state: QuantizerState | None
+    ) -> Any:
         traced = trace(fn, params, args, kwargs)
         if recipe_or_rules is None and not any(each.stored for each in traced.inputs):
             raise ValueError(
@@ -51,22 +58,22 @@ def quantize_matmuls(
                 "quantized. Give a recipe, such as 'mxfp8', or encode the weights first."
             )
         plan = plan_of(traced)
-        choices.check(rules, plan.sites, plan.rule_sites)
-        choices.warn_of_closures(rules, traced, plan.sites)
-
-        def choose(site: Site) -> Product | None:
-            recipe = choices.decide(rules, site).recipe
-            if recipe is not None and recipe.needs_key and rounding_key is None:
-                raise ValueError(
-                    f"The recipe {recipe} rounds at random, so this call needs a key. Pass "
-                    "rounding_key=jax.random.key(0), and a new one each step."
-                )
-            return None if recipe is None else functools.partial(_under, recipe, site)
-
+        for rules in all_rules:
+            choices.check(rules, plan.sites, plan.rule_sites)
+            choices.warn_of_closures(rules, traced, plan.sites)
         key = None if rounding_key is None else noise.key_words(rounding_key)
-        return traced.finish(Interpreter(choose, key).run(plan, *traced.values))
+        slots = slots_of(state, all_rules, plan.sites)
 
-    return with_rounding_key(fn, quantized)
+        def run(rules: Rules[Recipe | None]) -> list[Any]:
+            choose = functools.partial(_choose, rules, key is not None)
+            return Interpreter(choose, key, slots=slots).run(plan, *traced.values)
+
+        phases = [functools.partial(run, rules) for rules in all_rules]
+        if state is None or len(phases) == 1:
+            return traced.finish(phases[0]())
+        return traced.finish(lax.switch(state.phase, phases))
+
+    return with_rounding_key(fn, quantized, "quantizer_state")
 
 
 def replace_matmuls(fn: Callable[..., Any], choose: Choice) -> Callable[..., Any]:
@@ -82,6 +89,16 @@ def replace_matmuls(fn: Callable[..., Any], choose: Choice) -> Callable[..., Any
         return traced.finish(interpreter.run(plan_of(traced), *traced.values))
 
     return with_rounding_key(fn, replaced)
+
+
+def _choose(rules: Rules[Recipe | None], has_key: bool, site: Site) -> Product | None:
+    recipe = choices.decide(rules, site).recipe
+    if recipe is not None and recipe.needs_key and not has_key:
+        raise ValueError(
+            f"The recipe {recipe} rounds at random, so this call needs a key. Pass "
+            "rounding_key=jax.random.key(0), and a new one each step."
+        )
+    return None if recipe is None else functools.partial(_under, recipe, site)
 
 
 def _under(

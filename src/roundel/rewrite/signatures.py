@@ -1,4 +1,4 @@
-"""Adding `rounding_key` to a function's signature, in a way that JAX and flax can read."""
+"""Adding keywords such as `rounding_key` to a function's signature, for JAX and flax to read."""
 
 import functools
 import inspect
@@ -8,25 +8,27 @@ from typing import Any
 
 from flax import linen
 
-_KEY = "rounding_key"
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 
 
 def with_rounding_key(
-    fn: Callable[..., Any], call: Callable[[Any, Any, dict[str, Any], Any], Any]
+    fn: Callable[..., Any], call: Callable[..., Any], *more: str
 ) -> Callable[..., Any]:
-    """A function with the arguments of `fn` and a key: it gives `call(params, args, kwargs, key)`.
+    """A function with the arguments of `fn`, a key, and `more` keywords that are None by default.
 
-    `jax.jit` reads a signature for `static_argnames`, and `nnx.grad` turns every keyword into a
-    position. So the key is also a last positional argument, wherever `fn` leaves room for one.
+    It gives `call(params, args, kwargs, key, *more)`. `jax.jit` reads a signature for
+    `static_argnames`, and `nnx.grad` turns every keyword into a position. So these are also the
+    last positional arguments, wherever `fn` leaves room for them.
     """
+    keywords = ("rounding_key", *more)
     parameters = _parameters(fn)
     names = [each.name for each in parameters if each.kind in _POSITIONAL]
-    takes_key = any(each.name == _KEY for each in parameters)
-    if len(names) == len(parameters) and not takes_key:
-        parameters.append(Parameter(_KEY, Parameter.POSITIONAL_OR_KEYWORD, default=None))
-        names.append(_KEY)
-    elif not takes_key and parameters[-1].kind is not Parameter.VAR_KEYWORD:
+    added = [name for name in keywords if all(each.name != name for each in parameters)]
+    own = len(names) if len(names) == len(parameters) else None
+    if own is not None:
+        parameters += [Parameter(n, Parameter.POSITIONAL_OR_KEYWORD, default=None) for n in added]
+        names += added
+    elif added and parameters[-1].kind is not Parameter.VAR_KEYWORD:
         parameters.append(Parameter("_keywords", Parameter.VAR_KEYWORD))
 
     @functools.wraps(fn, updated=())
@@ -35,12 +37,11 @@ def with_rounding_key(
             args = (kwargs.pop(names[0]),)
         if not args:
             raise TypeError("Pass the weights as the first argument, as in fn(params, x).")
-        key = kwargs.get(_KEY, dict(zip(names, args, strict=False)).get(_KEY))
-        if not takes_key:
-            kwargs.pop(_KEY, None)
-            if names[-1:] == [_KEY] and len(args) == len(names):
-                args = args[:-1]
-        return call(args[0], args[1:], kwargs, key)
+        given = dict(zip(names, args, strict=False)) | kwargs
+        rest = {name: value for name, value in kwargs.items() if name not in added}
+        # With too many arguments, `fn` is left to say so.
+        end = own if len(args) <= len(names) else None
+        return call(args[0], args[1:end], rest, *map(given.get, keywords))
 
     keyed.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return keyed

@@ -1,0 +1,65 @@
+"""One of a product's three passes: how its operands are rounded, and how they are summed."""
+
+import dataclasses
+from typing import Literal, TypeAlias
+
+from roundel.arrays.quantize import Quantizer, QuantizerLike, as_quantizer, require_usual_call
+from roundel.formats.base import is_integer
+
+Operand: TypeAlias = Quantizer | Literal["reuse"] | None
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class Pass:
+    """How the two operands of one product are treated.
+
+    Each is a `Quantizer` (a bare format rounds to nearest), a function `f(x, *, key, axis)`, None
+    to stay in float, or "reuse" to take the copy that an earlier pass made. A quantizer starts
+    from the original operand, and its blocks follow this product's own contracted axes.
+
+    Args:
+      hadamard: first rotate runs of this length along the contracted axis of both operands, by a
+        Hadamard matrix with random signs. That spreads outliers, and keeps the exact product.
+      fresh_signs: draw those signs from each call's key. Otherwise they are fixed.
+      requantize: in a backward pass, round the forward pass's copy of the right operand again, and
+        not the original. With unbiased rounding, that gives the quantized model's own gradient.
+    """
+
+    left: Operand
+    right: Operand
+    hadamard: int
+    fresh_signs: bool
+    requantize: bool
+
+    def __init__(
+        self,
+        left: Operand | QuantizerLike,
+        right: Operand | QuantizerLike,
+        hadamard: int = 0,
+        *,
+        fresh_signs: bool = False,
+        requantize: bool = False,
+    ) -> None:
+        if not is_integer(hadamard) or hadamard < 0 or hadamard & (hadamard - 1):
+            raise ValueError(f"hadamard must be a power of two, or 0 for none, not {hadamard!r}.")
+        if fresh_signs and not hadamard:
+            raise ValueError("fresh_signs belongs to a Hadamard transform. Give hadamard=n too.")
+        if requantize and right == "reuse":
+            raise ValueError('"reuse" takes the forward copy as it is. Leave out requantize.')
+        vars(self).update(left=_operand(left), right=_operand(right), hadamard=int(hadamard))
+        vars(self).update(fresh_signs=bool(fresh_signs), requantize=bool(requantize))
+
+
+def _operand(operand: Operand | QuantizerLike) -> Operand:
+    if operand is None:
+        return None
+    if operand == "reuse":
+        return "reuse"
+    quantizer = as_quantizer(operand)
+    require_usual_call(quantizer, "a recipe")
+    if quantizer.axis != -1 or isinstance(quantizer.gradient, Quantizer):
+        raise ValueError(
+            "In a recipe, the product chooses each quantizer's axis and the backward passes round "
+            'the gradients. Leave axis at its default, and gradient "straight" or "masked".'
+        )
+    return quantizer

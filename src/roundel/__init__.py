@@ -20,6 +20,8 @@ from roundel.learned.relaxations import Relaxation
 from roundel.learned.rotation import learn_rotation, rotate_inputs
 from roundel.learned.tuning import Tuning
 from roundel.ops import fixed_point
+from roundel.ops.accumulators import Accumulator, parse_accumulator
+from roundel.ops.accumulators.instruction import multiply_add
 from roundel.ops.conv import conv_general_dilated
 from roundel.ops.dot import dot_general
 from roundel.ops.phases import Phases
@@ -49,6 +51,7 @@ __all__ = [
     "HBFP",
     "MX",
     "NVFP4",
+    "Accumulator",
     "Block",
     "BlockScaled",
     "Codebook",
@@ -97,11 +100,13 @@ __all__ = [
     "learn_rotation",
     "learn_rounding",
     "load",
+    "multiply_add",
     "narrow_params",
     "nearest",
     "nearest_away",
     "on_grid",
     "param_groups",
+    "parse_accumulator",
     "parse_format",
     "quantize",
     "quantize_gradients",

@@ -12,6 +12,8 @@ from jax.extend import core
 from jax.extend.core.primitives import conv_general_dilated_p
 from jaxtyping import Array, ArrayLike
 
+from roundel.ops.accumulators.terms import Terms
+from roundel.ops.conv_terms import Windows
 from roundel.ops.names import as_recipe
 from roundel.ops.product import (
     FORWARD,
@@ -139,6 +141,12 @@ class Convolution:
             scale = jnp.repeat(scale.reshape(groups, -1), self.weight_shape[weight[0]] // groups, 0)
             return jnp.moveaxis(jnp.expand_dims(scale, range(2, rank)), (0, 1), weight[:2])
         return jnp.moveaxis(jnp.expand_dims(scale, range(1, rank)), 0, kept)
+
+    def terms(self, stage: int, left: Sequence[int], right: Sequence[int]) -> Terms:
+        forward = functools.partial(self.compute, FORWARD)
+        output = jax.eval_shape(forward, _like(self.input_shape), _like(self.weight_shape))
+        shapes = self.input_shape, self.weight_shape, output.shape
+        return Windows(shapes, **dict(self.geometry)).terms(stage)
 
     def compute(self, stage: int, left: Array, right: Array) -> Array:
         plain: Any = functools.partial(lax.conv_general_dilated, **dict(self.geometry))

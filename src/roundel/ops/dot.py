@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
@@ -11,6 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike
 
+from roundel.ops.accumulators.terms import Terms
 from roundel.ops.names import as_recipe
 from roundel.ops.product import (
     FORWARD,
@@ -40,8 +42,9 @@ def dot_general(
     """`lax.dot_general` with quantized operands, forward and backward (reverse mode only).
 
     For a flax layer, pass `dot_general=functools.partial(dot_general, recipe=..., key=...)`.
-    Products are exact and accumulate in float32, which meets any `precision`. `weight` says which
-    operand the recipe treats as the weight. A stochastic recipe needs a `key` for each call.
+    Products are exact, and are summed in float32 or by the recipe's accumulators, whatever the
+    `precision`. `weight` says which operand the recipe treats as the weight. A stochastic recipe
+    needs a `key` for each call.
 
     >>> x, w = jnp.array([[0.3, 1.0]]), jnp.array([[1.0], [0.6]])
     >>> dot_general(x, w, (((1,), (0,)), ((), ())), recipe="fixed4.2").tolist()
@@ -106,6 +109,26 @@ class Dot:
         kept = tuple(label for label in result if label in labels)
         scale = scale.transpose(np.array(_places(kept + _without(labels, kept), labels), int))
         return scale.reshape([lengths.get(label, 1) for label in result])
+
+    def terms(self, stage: int, left: Sequence[int], right: Sequence[int]) -> Terms:
+        *labels, result = self._labels(stage)
+        lengths = dict(zip(labels[0] + labels[1], (*left, *right), strict=True))
+        contracted = _without(labels[0], result)
+        free = _without(labels[0], labels[1]), _without(labels[1], labels[0])
+        batch = _without(result, free[0] + free[1])
+
+        def take(side: int, x: Array, positions: Array) -> tuple[Array, bool]:
+            groups = contracted, batch, free[side]
+            sizes = [math.prod(lengths[label] for label in group) for group in groups]
+            matrices = lax.transpose(x, _places(sum(groups, ()), labels[side])).reshape(sizes)
+            return matrices[positions], True
+
+        def finish(sums: Array) -> Array:
+            order = batch + free[0] + free[1]
+            return lax.transpose(sums.reshape([lengths[x] for x in order]), _places(result, order))
+
+        axes = _places(contracted, labels[0]), _places(contracted, labels[1])
+        return Terms(tuple(lengths[label] for label in contracted), axes, take, finish)
 
     def compute(self, stage: int, left: Array, right: Array) -> Array:
         left_labels, right_labels, result = self._labels(stage)

@@ -27,7 +27,7 @@ from roundel.ops.dot import dot_general
 from roundel.ops.phases import Phases
 from roundel.ops.recipe import Pass, Recipe
 from roundel.ops.stateful import Delayed, LearnedStep
-from roundel.ops.unbiased import Headroom
+from roundel.ops.unbiased import Eden, Headroom
 from roundel.optim.batch_norm import reestimate_batch_norm
 from roundel.optim.fixed_point import fixed_point_sgd
 from roundel.optim.gradients import accumulate_gradients, clip_grad_norm, param_groups
@@ -56,6 +56,7 @@ __all__ = [
     "BlockScaled",
     "Codebook",
     "Delayed",
+    "Eden",
     "Element",
     "FixedPoint",
     "Float",

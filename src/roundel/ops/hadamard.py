@@ -1,5 +1,7 @@
 """Orthogonal rotations that spread an outlier over its neighbours."""
 
+import math
+
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -43,6 +45,16 @@ def rotate(x: Array, axes: tuple[int, ...], size: int, signs: Array | None = Non
     x = x * lax.broadcast_in_dim(row, x.shape, (axis,))
     runs = marks.Mark.of(Blocking.of(BFP(1, size), x.shape, axes))
     return running.marked(marks.Mix(x.shape, runs.grain, _times_sylvester, _sylvester), x)
+
+
+def rotate_joined(x: Array, axes: tuple[int, ...], size: int, signs: Array | None = None) -> Array:
+    """`rotate`, with `axes` read as one where that spares the padding, as for batch and length."""
+    if x.shape[axes[-1]] % size == 0 or math.prod(x.shape[a] for a in axes) % size or not x.size:
+        return rotate(x, axes, size, signs)
+    last = range(x.ndim - len(axes), x.ndim)
+    moved = jnp.moveaxis(x, axes, last)
+    rotated = rotate(moved.reshape(*moved.shape[: last[0]], -1), (last[0],), size, signs)
+    return jnp.moveaxis(rotated.reshape(moved.shape), last, axes)
 
 
 def _signs(size: int) -> np.ndarray:

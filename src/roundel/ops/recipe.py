@@ -10,7 +10,7 @@ from roundel.formats.scaled import BFP, MX, NVFP4, Int, Scaled
 from roundel.ops.passes import Operand as Operand
 from roundel.ops.passes import Pass as Pass
 from roundel.ops.stateful import Delayed, LearnedStep
-from roundel.ops.unbiased import Headroom
+from roundel.ops.unbiased import Eden, Headroom
 from roundel.rounding import Rounding, nearest, stochastic
 
 
@@ -158,6 +158,18 @@ class Recipe:
         unbiased = Headroom(MX("fp4_e2m1", scale_rule="floor"), stochastic)
         backward = Pass(unbiased, unbiased, hadamard=64, fresh_signs=True)
         return cls(Pass(forward, forward), backward, backward, "mxfp4-sr")
+
+    @classmethod
+    def quartet2(cls) -> "Recipe":
+        """Quartet II: NVFP4 by Four Over Six forward. Backward, MS-EDEN of the cotangent and of the
+        forward copies, after a Hadamard transform of 128 with fresh signs."""
+        backward = Pass(Eden(), Eden(), hadamard=128, fresh_signs=True, requantize=True)
+        return cls(Pass("nvfp4-4over6", "nvfp4-4over6"), backward, backward, "quartet2")
+
+    @classmethod
+    def bitnet(cls) -> "Recipe":
+        """BitNet b1.58: ternary weights, and 8-bit inputs with a scale for each token."""
+        return cls(Pass("bitnet_int8", "ternary"), name="bitnet", needs_weight=True)
 
     @classmethod
     def fp8_delayed(cls, history: int = 1024, margin: int = 0) -> "Recipe":

@@ -8,11 +8,15 @@ from jaxtyping import Array
 
 from roundel.arrays import grid
 from roundel.arrays.blocking import Axis, Blocking
+from roundel.arrays.blocks import ArrayBlocks
 from roundel.arrays.quantize import Quantizer
-from roundel.arrays.scales import fit_scales
-from roundel.formats.names import FormatLike
-from roundel.formats.scaled import ScaledFormat
+from roundel.arrays.scales import Units, fit_scales
+from roundel.formats.base import is_integer
+from roundel.formats.names import FormatLike, as_format
+from roundel.formats.scaled import BFP, NVFP4, ScaledFormat
 from roundel.rounding import Rounding, stochastic
+
+_BLOCK, _E4M3 = 16, as_format("fp8_e4m3")
 
 
 @dataclasses.dataclass(frozen=True, init=False, eq=False)
@@ -50,3 +54,47 @@ class Headroom(Quantizer):
         scales = fit_scales(self.format, x, Blocking.of(self.format, x.shape, self.axis))
         snapped = grid.snap(x * self.factor, self.format, self.rounding, key, self.axis, scales)
         return snapped, jnp.full([1] * x.ndim, 1 / self.factor, jnp.float32)
+
+
+@dataclasses.dataclass(frozen=True, init=False, eq=False)
+class Eden(Quantizer):
+    """MS-EDEN, of Quartet II: NVFP4 with nearest elements, whose scales make up for the bias.
+
+    With z a value in units of its scale and q = round(z), each `run` of values has the correction
+    κ = Σz² / Σzq. Its blocks' scales s become κ·s, rounded stochastically. That is unbiased over
+    random rotations, so give the pass `hadamard=run, fresh_signs=True`.
+    """
+
+    run: int
+
+    def __init__(self, run: int = 128, *, axis: Axis = -1) -> None:
+        if not is_integer(run) or run < _BLOCK or run % _BLOCK:
+            raise ValueError(f"run must be a multiple of {_BLOCK}, not {run!r}.")
+        # A ceiling of 256, and not 448, leaves κ room to raise a scale.
+        format = NVFP4(_BLOCK, subnormal_scales=True, target=6 / (0.93 * 17 / 16), ceiling=255.99)
+        super().__init__(format, axis=axis)
+        vars(self).update(run=int(run))
+
+    @property
+    def needs_key(self) -> bool:
+        return True
+
+    def snap(self, x: Array, key: Array | None, state: object = None) -> tuple[grid.Snapped, None]:
+        format, x = self.format, lax.stop_gradient(x).astype(jnp.float32)
+        assert isinstance(format, ScaledFormat)
+        blocking, scaling = Blocking.of(format, x.shape, self.axis), format.scaling
+        scales = fit_scales(format, x, blocking)
+        scale = scaling.values(scales.block)
+        scale = jnp.where(scale == 0, 1, scale)
+        scales = scales._replace(block=scaling.store(scale))
+        snapped = grid.snap(x, format, self.rounding, None, self.axis, scales)
+
+        z = Units(format, blocking, scales).into(x)
+        runs = ArrayBlocks(Blocking.of(BFP(1, self.run), x.shape, self.axis), x)
+        squares, products = runs.sum(z * z), runs.sum(z * snapped.elements)
+        # A block that is NaN stays so by its own scale, and leaves its neighbours as they are.
+        correction = jnp.where(products > 0, squares / products, 1)
+        _, blocks_of_runs = runs.nested(_BLOCK)
+        corrected = scale * blocks_of_runs.spread(correction)
+        drawn = grid.snap(corrected, _E4M3, stochastic, key, -1).elements
+        return snapped._replace(scales=scales._replace(block=scaling.store(drawn))), None

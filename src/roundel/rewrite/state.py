@@ -16,6 +16,7 @@ from roundel.ops.product import FORWARD, placed
 from roundel.ops.recipe import Recipe
 from roundel.ops.slots import Slot
 from roundel.ops.stateful import LearnedStep, Memory, StatefulQuantizer
+from roundel.optim.hyperparams import version
 from roundel.rewrite import choices
 from roundel.rewrite.plan import plan_of
 from roundel.rewrite.signatures import with_rounding_key
@@ -34,6 +35,7 @@ class QuantizerState(NamedTuple):
     takes it from there.
     """
 
+    version: dict[str, None]
     step: Array
     """How many updates there have been."""
     phase_starts: Array
@@ -69,7 +71,7 @@ class QuantizerState(NamedTuple):
             return memory.with_step(optax.apply_updates(memory.scale, updates[site][name]))
 
         sites = {s: {name: advanced(s, name) for name in names} for s, names in self.sites.items()}
-        return QuantizerState(self.step + 1, self.phase_starts, sites)
+        return self._replace(step=self.step + 1, sites=sites)
 
     @property
     def phase(self) -> Array:
@@ -103,7 +105,7 @@ def init_quantizers(
             choices.check(rules, plan.sites, plan.rule_sites)
         found = {name: _memories(site, all_rules) for name, site in _named(plan.sites)}
         sites = {name: memories for name, memories in found.items() if memories}
-        return QuantizerState(jnp.zeros(()), jnp.array(starts, jnp.float32), sites)
+        return QuantizerState(version(1), jnp.zeros(()), jnp.array(starts, jnp.float32), sites)
 
     return with_rounding_key(fn, init)
 

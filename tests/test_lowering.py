@@ -98,7 +98,8 @@ def test_quantized_products(recipe):
         return (y.reshape(2, -1) @ params["dense"]).sum()
 
     def gradients(params, x, key):
-        return jax.grad(rd.quantize_matmuls(model, recipe), (0, 1))(params, x, rounding_key=key)
+        state = rd.init_quantizers(model, recipe)(params, x)
+        return jax.grad(rd.quantize_matmuls(model, recipe), (0, 1, 3))(params, x, key, state)
 
     params = {"conv": shaped(4, 3, 3, 3), "dense": shaped(64, 5)}
     lines = lower(gradients, params, shaped(2, 3, 4, 4), KEY).splitlines()

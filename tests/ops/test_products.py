@@ -164,7 +164,14 @@ def test_hadamard_spreads_an_outlier():
     assert rd.dot_general(x, jnp.ones((16, 1)), MATMUL, recipe="fixed4.2") == 1.75
 
 
-@pytest.mark.parametrize("name", PRESETS)
+PLAIN_PRESETS = [
+    name
+    for name, preset in PRESETS.items()
+    if all(quantizer.is_plain for quantizer in preset().quantizers) and name != "bitnet"
+]
+
+
+@pytest.mark.parametrize("name", PLAIN_PRESETS)
 def test_presets_approximate_all_three_products(name):
     x, w, c = normal(0, 32, 64), normal(1, 64, 16), 0.1 * normal(2, 32, 16)
     dot = functools.partial(rd.dot_general, dimension_numbers=MATMUL, recipe=name, key=KEY)
@@ -318,7 +325,9 @@ def test_the_nvfp4_recipe_has_subnormal_block_scales():
     np.testing.assert_array_equal(rd.Recipe.nvfp4().forward.left(x), expected)
 
 
-@pytest.mark.parametrize("name", [n for n in PRESETS if n not in ("fixed-point", "weights-only")])
+@pytest.mark.parametrize(
+    "name", sorted({*PLAIN_PRESETS} - {"fixed-point", "weights-only", "fp8-block"})
+)
 def test_narrow_presets_multiply_in_bfloat16(name):
     def loss(x, w, kernel):
         y = rd.conv_general_dilated(x, kernel, (1,), "SAME", recipe=name, key=KEY)

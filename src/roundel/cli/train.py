@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 
 from roundel.cli.pretrained import Encoding
-from roundel.ops.names import PRESETS
+from roundel.ops.names import PHASED_PRESETS, PRESETS
 from roundel.train import processes, results
 from roundel.train.arms import BASELINE, Arm
 from roundel.train.checkpoints import Checkpoints
@@ -21,9 +21,11 @@ from roundel.train.model import CONTEXT
 from roundel.train.text import Corpus, builtin_text, read_text
 
 MOST_WINDOWS = 2**16
+_PRESETS = [*PRESETS, *PHASED_PRESETS]
 _FORMAT_HELP = (
-    f"Repeat it, or separate with commas. A preset ({', '.join(PRESETS)}; 'all' for each), "
-    "weights:FORMAT, or any format's name. Add +state8 for 8-bit optimizer state, or +no-shadow."
+    f"Repeat it, or separate with commas. A preset ({', '.join(_PRESETS)}; 'all' for each), "
+    "weights:FORMAT, any format's name, or my_module:RECIPE. Add @ACCUMULATOR for its sums, "
+    "+state8 for 8-bit optimizer state, or +no-shadow."
 )
 
 
@@ -121,8 +123,8 @@ def train(
 
 
 def _arms(options: Sequence[str]) -> list[Arm]:
-    names = [name.strip().lower() for option in options for name in option.split(",")]
-    expanded = [each for name in names for each in (PRESETS if name == "all" else [name])]
+    names = [name.strip() for option in options for name in option.split(",")]
+    expanded = [each for name in names for each in (_PRESETS if name.lower() == "all" else [name])]
     return list({arm.name: arm for arm in map(Arm.parse, [BASELINE, *expanded])}.values())
 
 

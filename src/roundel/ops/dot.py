@@ -97,7 +97,8 @@ class Dot:
         def matrix(own: Labels, other: Labels) -> OperandAxes:
             # Both operands list the contracted axes in one order, so that their runs pair up.
             contracted = _places(_without(left, result), own)
-            return OperandAxes(_places(_without(own, other), own), *[contracted] * 3)
+            free = _places(_without(own, other), own)
+            return OperandAxes(free, contracted, contracted, contracted, joins_runs=True)
 
         return matrix(left, right), matrix(right, left)
 

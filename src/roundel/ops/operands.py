@@ -19,7 +19,7 @@ from roundel.arrays.scales import Units, has_outer_scale, split_outer_scale
 from roundel.arrays.sharding import Layouts
 from roundel.formats.base import Format
 from roundel.formats.scaled import ScaledFormat
-from roundel.ops.hadamard import random_signs, rotate
+from roundel.ops.hadamard import random_signs, rotate, rotate_joined
 from roundel.ops.slots import Slot
 from roundel.ops.stateful import LearnedStep, Memory, StatefulQuantizer
 
@@ -39,6 +39,7 @@ class Use(NamedTuple):
     """Its number among the product's streams of noise."""
     form: Form = "values"
     fresh_signs: bool = False
+    joins_runs: bool = False
 
     def rotated(self, x: Array, keys: Array | None) -> Array:
         if not (self.hadamard and self.runs):
@@ -46,7 +47,7 @@ class Use(NamedTuple):
         signs = None
         if self.fresh_signs:  # Both operands of a pass draw the same ones.
             signs = random_signs(pass_key(keys, self.stream // 2, 0), self.hadamard)
-        return rotate(x, self.runs, self.hadamard, signs)
+        return (rotate_joined if self.joins_runs else rotate)(x, self.runs, self.hadamard, signs)
 
     def key(self, keys: Array | None) -> Array | None:
         return None if keys is None else cpu.row(keys, self.stream)

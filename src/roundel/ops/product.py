@@ -37,6 +37,8 @@ class OperandAxes(NamedTuple):
     """The contracted axes that runs lie along."""
     summed: tuple[int, ...]
     """Every axis that one entry of the result depends on in full: a "channel"."""
+    joins_runs: bool = False
+    """Whether a rotation may read all of `runs` as one axis."""
 
     def axis_for(self, format: Format) -> Axis:
         block = format.block if isinstance(format, ScaledFormat) else None
@@ -113,8 +115,8 @@ def placed(operation: Bilinear, stage: int, spec: Pass) -> list[Use]:
             blocks = axes.axis_for(operand.grid_format)
             spanned = {"blocks": blocks, "runs": axes.runs, "channel": axes.summed}
             quantizer = operand.along(spanned[operand.spans])
-        stream = 2 * stage + side
-        uses.append(Use(quantizer, spec.hadamard, axes.runs, stream, fresh_signs=spec.fresh_signs))
+        use = Use(quantizer, spec.hadamard, axes.runs, stream=2 * stage + side)
+        uses.append(use._replace(fresh_signs=spec.fresh_signs, joins_runs=axes.joins_runs))
     return uses
 
 

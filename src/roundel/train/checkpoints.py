@@ -45,13 +45,18 @@ class Checkpoints:
 
         on_first(write)
 
-    def restore(self, arm: str, like: Any) -> tuple[Any, dict[str, Any]] | None:
+    def restore(
+        self, arm: str, like: Any, source_sha256: str | None = None
+    ) -> tuple[Any, dict[str, Any]] | None:
         path = self._path(arm)
         data = on_first(lambda: path.read_bytes() if path.exists() else None)
         if not data:
             return None
         content = self._parse(path, data)
-        return serialization.from_state_dict(like, content["state"]), json.loads(content["history"])
+        history = json.loads(content["history"])
+        if history.get("source_sha256") != source_sha256:
+            raise ValueError(f"The module of {arm} has changed since {path} was made. {_WAY_OUT}")
+        return serialization.from_state_dict(like, content["state"]), history
 
     def check(self) -> None:
         """Refuse, before any training, checkpoints that these settings cannot continue."""

@@ -15,6 +15,8 @@ from jaxtyping import Array
 
 from roundel.arrays import noise
 from roundel.rewrite.matmuls import quantize_matmuls
+from roundel.rewrite.state import QuantizerState
+from roundel.train import quantizers
 from roundel.train.arms import Arm
 from roundel.train.checkpoints import Checkpoints
 from roundel.train.experiment import Experiment
@@ -39,6 +41,7 @@ class History:
     step_seconds: list[float] = dataclasses.field(default_factory=list)
     validation: list[tuple[int, float]] = dataclasses.field(default_factory=list)
     diverged_at: int | None = None
+    source_sha256: str | None = None
 
     @property
     def steps(self) -> int:
@@ -67,11 +70,15 @@ def train_arm(
     params = place(experiment.start, jax.tree.map(layout.weight, experiment.start))
     with jax.set_mesh(layout.mesh):
         state = (params, jax.jit(tx.init)(params))
+    # An arm with no such state keeps the layout of its stored checkpoints.
+    if first := quantizers.init(experiment, arm):
+        state += (place(first, jax.tree.map(lambda _: layout.replicated, first)),)
     shardings = jax.tree.map(lambda x: x.sharding, state)
     step, evaluate = _compile(experiment, arm, tx, layout, shardings)
     weights = sum(leaf.size for leaf in jax.tree.leaves(state[0]))
-    history = History(arm.name, sum(leaf.nbytes for leaf in jax.tree.leaves(state[1])) / weights)
-    if checkpoints and (saved := checkpoints.restore(arm.name, state)):
+    state_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(state[1:]))
+    history = History(arm.name, state_bytes / weights, source_sha256=arm.source_sha256)
+    if checkpoints and (saved := checkpoints.restore(arm.name, state, arm.source_sha256)):
         state, history = place(saved[0], shardings), History(**saved[1])
 
     total = experiment.config.total_steps
@@ -106,27 +113,30 @@ def _compile(
     model, size = experiment.model, experiment.batch_size
     training_key, evaluation_key = jax.random.split(jax.random.PRNGKey(experiment.seed))
 
-    def losses(params: Any, windows: Array, key: Array) -> Array:
+    def losses(params: Any, held: QuantizerState | None, windows: Array, key: Array) -> Array:
         # Gathering the weights leaves the activations split by sample, whatever the layout.
         params = jax.lax.with_sharding_constraint(params, layout.replicated)
         if arm.recipe is None:
             # On a GPU or TPU the default is less than float32.
             with jax.default_matmul_precision("highest"):
                 return model.losses(params, windows)
-        return quantize_matmuls(model.losses, arm.recipe)(params, windows, rounding_key=key)
+        quantized = quantize_matmuls(model.losses, arm.recipe)
+        return quantized(params, windows, rounding_key=key, quantizer_state=held)
 
     def step(state: Any, batch: Array, number: Array) -> tuple[Any, Array]:
-        params, opt_state = state
+        params, opt_state, *kept = state
         key = noise.fold(training_key, number)
-        loss, grads = jax.value_and_grad(lambda p: losses(p, batch, key).mean())(params)
+        with_gradients = jax.value_and_grad(lambda *both: losses(*both, batch, key).mean(), (0, 1))
+        loss, (grads, seen) = with_gradients(params, _quantizer_state(state))
+        kept = [quantizers.update(experiment.config, each, seen) for each in kept]
         grads = jax.lax.with_sharding_constraint(grads, shardings[0])
         updates, opt_state = tx.update(grads, opt_state, params)
-        return (optax.apply_updates(params, updates), opt_state), loss
+        return (optax.apply_updates(params, updates), opt_state, *kept), loss
 
     @functools.partial(jax.jit, out_shardings=layout.replicated)
     def score(state: Any, windows: Array, number: Array) -> Array:
-        params = experiment.config.evaluation_params(*state)
-        return losses(params, windows, noise.fold(evaluation_key, number))
+        params = experiment.config.evaluation_params(*state[:2])
+        return losses(params, _quantizer_state(state), windows, noise.fold(evaluation_key, number))
 
     def evaluate(state: Any) -> float:
         held_out = experiment.corpus.validation
@@ -136,3 +146,7 @@ def _compile(
         return float(np.concatenate(each)[: len(held_out)].mean(dtype=float))
 
     return jax.jit(step, donate_argnums=0, out_shardings=(shardings, layout.replicated)), evaluate
+
+
+def _quantizer_state(state: Any) -> QuantizerState | None:
+    return state[2].quantizers if state[2:] else None

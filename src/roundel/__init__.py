@@ -7,6 +7,9 @@ from roundel.arrays.quantize import Quantizer, quantize
 from roundel.formats.base import Format
 from roundel.formats.elements import Element, FixedPoint, Float
 from roundel.formats.elements.codebook import Codebook
+from roundel.formats.elements.logarithmic import Logarithmic
+from roundel.formats.elements.p3109 import P3109
+from roundel.formats.elements.posit import Posit
 from roundel.formats.names import parse_format, register_format
 from roundel.formats.scaled import BFP, HBFP, MX, NVFP4, BlockScaled, Int, Scaled
 from roundel.formats.scalings.protocol import Scales, Scaling
@@ -51,6 +54,7 @@ __all__ = [
     "HBFP",
     "MX",
     "NVFP4",
+    "P3109",
     "Accumulator",
     "Block",
     "BlockScaled",
@@ -64,8 +68,10 @@ __all__ = [
     "Headroom",
     "Int",
     "LearnedStep",
+    "Logarithmic",
     "Pass",
     "Phases",
+    "Posit",
     "QArray",
     "Quantizer",
     "QuantizerState",

@@ -9,9 +9,10 @@ import math
 import torch
 from torch import Tensor
 
+from roundel.formats.base import Format
 from roundel.formats.elements import FixedPoint, Float
 from roundel.formats.names import FormatLike, as_format
-from roundel.formats.scaled import BFP, HBFP, MX, NVFP4, Int, Scaled
+from roundel.formats.scaled import BFP, HBFP, MX, NVFP4, Int, Scaled, element_of
 from torch_bridge.reference.hybrid import hbfp
 from torch_bridge.reference.rounding import Rounding, nearest
 
@@ -29,6 +30,11 @@ def quantize(
     [6.0, 0.5, -1.0]
     """
     format, values = as_format(format), x.detach().double()
+    if not _has_reference(format):
+        raise ValueError(
+            f"There is no torch reference for {format}. It covers Float and FixedPoint elements, "
+            "alone or in BFP, HBFP, MX, NVFP4, Int and Scaled by amax, with 16- or 32-bit scales."
+        )
     if isinstance(format, HBFP):
         if axis not in (-1, x.dim() - 1):
             raise ValueError("HBFP tiles (first axis, all the rest). Leave axis at its default.")
@@ -49,12 +55,23 @@ def quantize(
     else:
         assert isinstance(format.element, FixedPoint | Float)
         if isinstance(format, NVFP4):
-            scale = _nvfp4_scale(amax, format.subnormal_scales)
+            scale = _nvfp4_scale(amax, format)
         else:
-            scale = _stored(amax / _largest(format.element), format.scale_dtype)
+            scale = _stored(
+                _single(amax.clamp(min=format.least)) / _largest(format.element), format.scale_dtype
+            )
         # A scale of zero leaves each value only its sign.
         y = scale * _element(_single(values / scale.where(scale != 0, 1)), format.element, rounding)
     return torch.where(amax.isfinite(), y, math.nan).float().to(x.dtype)
+
+
+def _has_reference(format: Format) -> bool:
+    return (
+        isinstance(format, FixedPoint | Float | BFP | HBFP | MX | NVFP4 | Int | Scaled)
+        and isinstance(element_of(format), FixedPoint | Float)
+        and isinstance(getattr(format, "scale_dtype", ""), str)
+        and getattr(format, "rule", "absmax") == "absmax"
+    )
 
 
 def _single(x: Tensor) -> Tensor:
@@ -136,10 +153,12 @@ def _microscaled(x: Tensor, amax: Tensor, format: MX, rounding: Rounding) -> Ten
     return scale * _element(x / scale, format.element, rounding)
 
 
-def _nvfp4_scale(amax: Tensor, subnormal: bool) -> Tensor:
+def _nvfp4_scale(amax: Tensor, format: NVFP4) -> Tensor:
+    subnormal = format.subnormal_scales
+    target, top = _single(torch.tensor([1, format.ceiling], dtype=torch.float64) * format.target)
     least = (512 if subnormal else 64) * _SMALLEST_NORMAL
-    tensor = _single(amax.nan_to_num(0, 0).max() / (6 * 448)).clamp(min=least)
-    block = (amax / _single(6 * tensor)).float().clamp(0 if subnormal else 2**-6, 448)
+    tensor = _single(amax.nan_to_num(0, 0).max() / top).clamp(min=least)
+    block = (amax / _single(target * tensor)).float().clamp(0 if subnormal else 2**-6, 448)
     return _single(tensor * block.to(torch.float8_e4m3fn).double())
 
 

@@ -1,5 +1,6 @@
 """Pytrees of arrays and QArrays as safetensors files."""
 
+import functools
 import json
 import os
 from pathlib import Path
@@ -13,8 +14,10 @@ import safetensors.numpy
 
 from roundel.arrays.blocking import hashable_axis
 from roundel.arrays.qarray import PARTS, QArray, encode, is_qarray
-from roundel.formats.base import name_of
-from roundel.formats.names import has_name
+from roundel.formats.base import Format, name_of
+from roundel.formats.elements.protocol import run_apart
+from roundel.formats.names import UnknownFormatError, has_name
+from roundel.formats.scaled import element_of
 from roundel.rules import leaf_names, named_leaves
 
 FILE_VERSION = 1
@@ -59,6 +62,8 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         is_newer = header["version"] > FILE_VERSION
         stored = {} if is_newer else _leaves(header["leaves"], tensors)
+    except UnknownFormatError as error:
+        raise ValueError(f"In {path}, {error}") from None
     except (safetensors.SafetensorError, *_MALFORMED) as error:
         reason = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise ValueError(
@@ -99,12 +104,23 @@ def _describe(name: str, array: QArray) -> dict[str, Any]:
             f"{name!r} is in {array.format}, which has no name that `load` could read. Call "
             "roundel.register_format(name, format), before saving and before loading."
         )
-    return {
+    sample = _sample(array.format)
+    return ({} if sample is None else {"sample": sample.tolist()}) | {
         "format": name_of(array.format),
         "shape": array.item_shape,
         "dtype": array.dtype.name,
         "axis": array.axis,
     }
+
+
+@functools.lru_cache(maxsize=256)
+def _sample(format: Format) -> np.ndarray | None:
+    """Some of the elements, where a registered name might stand for others when it is read."""
+    element = element_of(format)
+    if not (format._registered_name() or element._registered_name()):
+        return None
+    codes = np.linspace(0, 2**element.bits - 1, min(2**element.bits, 256)).astype(np.uint32)
+    return np.nan_to_num(run_apart(element.from_codes, codes))
 
 
 def _parts(name: str, leaf: Any) -> dict[str, Any]:
@@ -144,12 +160,25 @@ def _leaves(entries: dict[str, Any], tensors: dict[str, np.ndarray]) -> dict[str
 def _template(name: str, entry: dict[str, Any]) -> QArray:
     """A QArray of the shapes and dtypes that an entry's parts must have."""
     try:
-        return jax.eval_shape(
+        template: QArray = jax.eval_shape(
             lambda x: encode(x, entry["format"], axis=hashable_axis(entry["axis"])),
             jax.ShapeDtypeStruct(entry["shape"], jnp.dtype(entry["dtype"])),
         )
+        saved = np.array(entry.get("sample", ()), np.float64)
+    except UnknownFormatError as error:
+        raise UnknownFormatError(f"{name!r} cannot be read. {error}") from None
     except _MALFORMED as error:
         raise ValueError(f"the description of {name!r} cannot be read. {error}") from None
+    present = _sample(template.format) if saved.size else None
+    # The last bits of a decoder's arithmetic may differ between devices.
+    if present is not None and not (
+        saved.shape == present.shape and np.allclose(saved, present, rtol=1e-5, atol=0)
+    ):
+        raise UnknownFormatError(
+            f"{name!r} was saved when {entry['format']!r} had other values than it has now. "
+            "Register the format that it was saved with."
+        )
+    return template
 
 
 def _filled(name: str, template: QArray, parts: dict[str, np.ndarray]) -> QArray:

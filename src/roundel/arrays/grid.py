@@ -53,7 +53,7 @@ def snap(
     if isinstance(format, ScaledFormat):
         scales = fit_scales(format, x, blocking) if scales is None else scales
         units = Units(format, blocking, scales)
-        rounded = units.add_zero_point(to_grid(units.into(x)))
+        rounded = units.add_zero_point(to_grid(units.into(x) if random else units.roughly_into(x)))
         if not format.scaling.has_nan:  # No scale tells of it, so the element must.
             rounded = jnp.where(jnp.isfinite(x), rounded, jnp.nan)
     else:

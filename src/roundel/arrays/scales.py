@@ -69,6 +69,9 @@ class Units:
         """x / scale."""
         return self.format.scaling.into(x, self.scales, ArrayBlocks(self.blocking, x))
 
+    def roughly_into(self, x: Array) -> Array:
+        return self.format.scaling.roughly_into(x, self.scales, ArrayBlocks(self.blocking, x))
+
     def add_zero_point(self, steps: Array) -> Array:
         """From a whole number of steps to the element that stands for it."""
         return steps if self.scales.zero_point is None else steps + self._zero_point(steps)

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from roundel.arrays.summary import GAUSSIAN_SHAPE, summarize
+from roundel.formats.catalog import CATALOG
 from roundel.formats.elements import NAMED_FLOATS
 from roundel.formats.names import parse_format
 from roundel.formats.scaled import MX_ELEMENTS, ScaledFormat
@@ -17,9 +18,11 @@ _COMMON = [
     *(name for name in NAMED_FLOATS if name != "float32"),
     *MX_ELEMENTS,
     "nvfp4",
+    *CATALOG,
     *("bfp8", "bfp6", "bfp4", "bfp8-t32x32", "hbfp8"),
     *("int8-channel", "int4-g64", "int4-g64-asym", "int3-g64", "int2-g64"),
     *("fixed16.10", "fixed8.4"),
+    *("posit8", "lns8.3", "binary8p4se"),
 ]
 
 

@@ -2,10 +2,32 @@
 
 from roundel.formats.base import Format
 from roundel.formats.elements import FixedPoint
-from roundel.formats.scaled import Scaled
+from roundel.formats.elements.codebook import Codebook
+from roundel.formats.scaled import BlockScaled, Scaled
 from roundel.formats.scalings.four_over_six import FourOverSix
+from roundel.formats.scalings.hif4 import HiF4Scaling
+from roundel.formats.scalings.microexponents import MicroexponentScaling
+
+# Quantiles of the normal distribution, with zero among them, as QLoRA has them in float32.
+_NORMAL_FLOAT = Codebook(
+    (
+        *(-1.0, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.091050036),
+        *(0.0, 0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
+    )
+)
+
+
+def _microexponents(magnitude_bits: int) -> Format:
+    element = FixedPoint(magnitude_bits + 1, magnitude_bits - 1, symmetric=True)
+    return BlockScaled(element, 16, MicroexponentScaling())
+
 
 CATALOG: dict[str, Format] = {
+    "nf4": Scaled(_NORMAL_FLOAT, 64),
+    "mx4": _microexponents(2),
+    "mx6": _microexponents(4),
+    "mx9": _microexponents(7),
+    "hif4": BlockScaled(FixedPoint(4, 2, symmetric=True), 64, HiF4Scaling()),
     "nvfp4-4over6": FourOverSix(),
     # BitNet b1.58's weights and inputs.
     "ternary": Scaled(FixedPoint(2, 0, symmetric=True), rule="absmean", least=1e-5),

@@ -10,7 +10,21 @@ from roundel.formats import registry
 from roundel.formats.base import Format, name_of
 from roundel.formats.catalog import CATALOG
 from roundel.formats.elements import NAMED_FLOATS, Element, FixedPoint, Float
-from roundel.formats.scaled import BFP, HBFP, MX, MX_ELEMENTS, NVFP4, Int, Scaled, ScaledFormat
+from roundel.formats.elements.logarithmic import Logarithmic
+from roundel.formats.elements.p3109 import P3109
+from roundel.formats.elements.posit import Posit
+from roundel.formats.elements.protocol import check_codes
+from roundel.formats.scaled import (
+    BFP,
+    HBFP,
+    MX,
+    MX_ELEMENTS,
+    NVFP4,
+    Int,
+    Scaled,
+    ScaledFormat,
+    element_of,
+)
 from roundel.formats.scalings.floating import SCALE_DTYPES
 from roundel.spelling import did_you_mean
 
@@ -37,6 +51,13 @@ _HEADS: dict[str, Callable[..., Any]] = {
     r"int(\d+)": lambda bits: functools.partial(Int, bits),
     r"fixed(\d+)\.(-?\d+)": lambda total, frac: functools.partial(FixedPoint, total, frac),
     r"e(\d+)m(\d+)": lambda exponent, mantissa: functools.partial(Float, exponent, mantissa),
+    r"posit(\d+)": lambda bits: functools.partial(Posit, bits),
+    r"posit(\d+)es(\d+)": lambda bits, es: functools.partial(Posit, bits, es),
+    r"lns(\d+)\.(\d+)": lambda bits, frac: functools.partial(Logarithmic, bits, frac),
+    r"binary(\d+)p(\d+)se": lambda k, p: functools.partial(P3109, k, p, True, True),
+    r"binary(\d+)p(\d+)sf": lambda k, p: functools.partial(P3109, k, p, True, False),
+    r"binary(\d+)p(\d+)ue": lambda k, p: functools.partial(P3109, k, p, False, True),
+    r"binary(\d+)p(\d+)uf": lambda k, p: functools.partial(P3109, k, p, False, False),
 }
 _WRAPPERS: dict[str, Callable[..., Format]] = {"mx": MX, "scaled": Scaled}
 _FLAGS: dict[str, tuple[str, Any]] = {
@@ -56,11 +77,18 @@ _FLAGS: dict[str, tuple[str, Any]] = {
     "nan": ("overflow", "nan"),
     **{short: ("scale_dtype", dtype) for dtype, short in SCALE_DTYPES.items()},
 }
-_EXAMPLES = ["bfp8", "hbfp8", "int4-g64", "int8-channel", "fixed8.4", "e5m10"]
+_EXAMPLES = [
+    *("bfp8", "hbfp8", "int4-g64", "int8-channel", "fixed8.4", "e5m10"),
+    *("posit8", "lns8.3", "binary8p4se"),
+]
 _BETWEEN_OPTIONS = re.compile(r"-(?=[a-z])")
 
 for _name, _format in CATALOG.items():
     registry.add(_name, _format)
+
+
+class UnknownFormatError(ValueError):
+    """A name that is neither built in nor registered."""
 
 
 def parse_format(name: str) -> Format:
@@ -118,6 +146,7 @@ def register_format(name: str, format: Format) -> Format:
     # A notebook's cell that runs again defines its classes anew.
     if known is not None and not (name in registry.FORMATS and repr(known) == repr(format)):
         raise ValueError(f"{name!r} is already the name of {known!r}. Choose another name.")
+    check_codes(element_of(format))
     if has_name(format):
         registry.FORMATS[name] = format  # Files go on holding the name that more programs know.
     else:
@@ -166,7 +195,7 @@ def _builder(head: str, name: str) -> functools.partial[Any]:
     examples = [*_NAMED, *registry.FORMATS, *_EXAMPLES]
     variants = [known for known in examples if known.startswith(f"{head}_")]
     hint = did_you_mean(head, variants[:1] or examples)
-    raise ValueError(
+    raise UnknownFormatError(
         f"Unknown format {name!r}.{hint} Names look like: {', '.join(examples)}. "
         "For one of your own, call roundel.register_format first."
     )
@@ -180,7 +209,9 @@ def _changed(format: Any, **settings: Any) -> Format:
 
 def _with_options(build: functools.partial[Any], options: list[str], name: str) -> Format:
     kind: Any = type(build.args[0]) if build.func is _changed else build.func
-    fields = getattr(kind, "__dataclass_fields__", ())
+    fields = list(getattr(kind, "__dataclass_fields__", ()))
+    if build.func is not _changed:  # Without those that the head gave.
+        fields = fields[len(build.args) :]
     settings: dict[str, Any] = {}
     for option in options:
         field, value = _read_option(option, name)
@@ -215,4 +246,4 @@ def _read_option(option: str, name: str) -> tuple[str, Any]:
     if option.startswith("by-"):
         return "scale_dtype", option.removeprefix("by-")
     known = ", ".join(["g64", "t32x32", "bias7", "by-e5m2", *_FLAGS, *_WRAPPERS])
-    raise ValueError(f"Unknown option {option!r} in {name!r}. Options look like: {known}.")
+    raise UnknownFormatError(f"Unknown option {option!r} in {name!r}. Options look like: {known}.")

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Self
 
@@ -124,14 +125,7 @@ class Element(Format):
 
     def _listed(self) -> np.ndarray:
         """The value of every code."""
-
-        def decoded() -> np.ndarray:
-            codes = np.arange(2**self.bits, dtype=np.uint32)
-            return np.asarray(jax.jit(self.from_codes)(codes), np.float32)
-
-        # The caller may be tracing, or inside a mesh. A new thread has none of JAX's contexts.
-        with ThreadPoolExecutor(1) as pool:
-            return pool.submit(decoded).result()
+        return run_apart(self.from_codes, np.arange(2**self.bits, dtype=np.uint32))
 
 
 @functools.lru_cache(maxsize=256)
@@ -140,6 +134,33 @@ def tabulated(element: Element) -> Table:
         return Table.of(element._listed())
     except ValueError as error:
         raise ValueError(f"{type(element).__name__}'s from_codes will not do: {error}") from error
+
+
+def run_apart(function: Callable[[Array], Array], x: np.ndarray) -> np.ndarray:
+    """`function(x)` as float32 numbers, even while the caller is tracing, or is inside a mesh."""
+    # A new thread has none of JAX's contexts.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(lambda: np.asarray(jax.jit(function)(x), np.float32)).result()
+
+
+def check_codes(element: Element) -> None:
+    """Raise a ValueError if an element's own arithmetic gives values that its codes do not hold."""
+    if not element._has_table or type(element).__module__.startswith("roundel."):
+        return
+    values = tabulated(element).values
+    probes = np.concatenate([values, 0.75 * values[:-1] + 0.25 * values[1:]])
+
+    def both_ways(x: Array) -> Array:
+        rounded = float32.saturate(element.round(x, jnp.round), element.min, element.max)
+        return jnp.stack([rounded, element.from_codes(element.to_codes(rounded))])
+
+    rounded, decoded = run_apart(both_ways, probes)
+    if (rounded != decoded).any():
+        first = np.argmax(rounded != decoded)
+        raise ValueError(
+            f"{type(element).__name__} rounds {probes[first]} to {rounded[first]}, whose code "
+            f"decodes to {decoded[first]}. Make round, to_codes and from_codes agree."
+        )
 
 
 def round_at_boundaries(element: Element, x: Array, to_integer: ToInteger) -> Array:

@@ -129,6 +129,10 @@ class Scaling(abc.ABC):
         """x over its scale."""
         return blocks.divide(x, self._of_elements(scales, blocks))
 
+    def roughly_into(self, x: Array, scales: Scales, blocks: Blocks) -> Array:
+        """`into` as the hardware does it. Stochastic rounding uses `into`, to stay unbiased."""
+        return self.into(x, scales, blocks)
+
     def out_of(self, elements: Array, scales: Scales, blocks: Blocks) -> Array:
         """Elements times their scales."""
         return elements * self._of_elements(scales, blocks)

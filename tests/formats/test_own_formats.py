@@ -208,6 +208,12 @@ def test_what_is_not_implemented_is_refused_by_name():
         rd.learn_rounding(model, {"w": W}, X, X @ W, untunable, key=KEY)
 
 
+def test_tuning_refuses_a_recipe_with_state():
+    for learn, *formats in (rd.learn_rounding, "nf4"), (rd.learn_rotation,):
+        with pytest.raises(ValueError, match="has a Delayed, whose state comes from training"):
+            learn(model, {"w": W}, X, X @ W, *formats, recipe=rd.Recipe.fp8_delayed(), key=KEY)
+
+
 def test_mistakes_are_named():
     def element(**members):
         return type("Mine", (Squares,), members)()

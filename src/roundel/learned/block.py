@@ -69,7 +69,7 @@ class BlockFunction:
                 used = recipe.forward
                 right = None if self.stored.issuperset(site.names) else used.right
                 if used.left or right:
-                    own = _forward_only(Pass(used.left, right, used.hadamard))
+                    own = _forward_only(dataclasses.replace(used, right=right))
                     return lambda lhs, rhs, key: site.quantized(lhs, rhs, own, key)
             if precision is None or site.is_integer or site.obstacle:
                 return functools.partial(at_own_precision, site)

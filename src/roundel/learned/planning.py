@@ -22,6 +22,8 @@ from roundel.learned.samples import Samples
 from roundel.learned.sites import opened
 from roundel.learned.weights import Weight
 from roundel.ops.product import FORWARD
+from roundel.ops.recipe import Recipe
+from roundel.ops.stateful import StatefulQuantizer
 from roundel.rewrite import choices
 from roundel.rewrite.origins import View
 from roundel.rewrite.plan import plan_of
@@ -132,8 +134,21 @@ def _formats(surveys: Mapping[str, Survey], rules: Rules[Any]) -> dict[str, Form
     return chosen
 
 
+def forward_rules(recipe_or_rules: choices.RecipeOrRules) -> Rules[Recipe | None]:
+    """Rules for recipes whose forward pass can run while weights are tuned."""
+    rules = choices.recipe_rules(recipe_or_rules)
+    for recipe in (recipe for _, recipe in rules.pairs if recipe is not None):
+        for operand in (recipe.forward.left, recipe.forward.right):
+            if isinstance(operand, StatefulQuantizer):
+                raise ValueError(
+                    f"The recipe {recipe} has a {type(operand).__name__}, whose state comes from "
+                    "training. Here, give a recipe whose scales come from each batch, such as fp8."
+                )
+    return rules
+
+
 def _recipes(surveys: Mapping[str, Survey], recipe: Any) -> dict[str, tuple[Any, ...]]:
-    rules = choices.recipe_rules(recipe)
+    rules = forward_rules(recipe)
     sites = {
         prefix: [
             dataclasses.replace(s, names=tuple(prefix + n for n in s.names)) for s in own.sites

@@ -20,7 +20,7 @@ from roundel.learned.block import BlockFunction
 from roundel.learned.losses import SquaredError, total_loss
 from roundel.learned.one_block import check_targets, is_known
 from roundel.learned.optimizers import cayley_sgd
-from roundel.learned.planning import Survey
+from roundel.learned.planning import Survey, forward_rules
 from roundel.learned.products import at_own_precision
 from roundel.learned.samples import Samples, at_random, in_order
 from roundel.learned.straight import straight_through
@@ -91,7 +91,7 @@ def learn_rotation(
     samples, key = Samples.checked(inputs, side_inputs, targets, mask), noise.key_words(key)
     batch_size = min(batch_size, samples.size)
     example = samples.example(batch_size)
-    survey, rules = Survey.of(apply, params, example), choices.recipe_rules(recipe)
+    survey, rules = Survey.of(apply, params, example), forward_rules(recipe)
     check_targets(survey.output, example.targets)
     choices.check(rules, survey.sites)
     axes, flat = _axes(survey, rules), survey.block.flatten(params)
@@ -172,9 +172,9 @@ def _quantized(quantizer: Quantizer, x: Array, key: Array | None) -> Array:
     """The derivative says that a block's error grows with its largest magnitude. That is what a
     rotation can change, and a straight-through derivative does not show it."""
     rounded = quantizer(x, key)
-    if not isinstance(quantizer.format, ScaledFormat):
+    if not isinstance(quantizer.grid_format, ScaledFormat):
         return rounded
-    blocking = Blocking.of(quantizer.format, x.shape, quantizer.axis)
+    blocking = Blocking.of(quantizer.grid_format, x.shape, quantizer.axis)
     largest = jnp.abs(blocking.split(x)).max(blocking.inner_axes)
     growth = blocking.expand(largest / lax.stop_gradient(jnp.where(largest > 0, largest, 1)))
     return straight_through(rounded, x + lax.stop_gradient(rounded - x) * growth)

@@ -125,7 +125,7 @@ class Accumulator:
 
     @property
     def checked(self) -> bool:
-        """Whether this is a unit whose model matches sums recorded on the hardware. AMD's are not."""
+        """Whether this is a unit that matches sums recorded on the hardware. AMD's have none."""
         return self.unit is not None and UNITS[self.unit].checked
 
     def __str__(self) -> str:

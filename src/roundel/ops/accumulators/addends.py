@@ -138,18 +138,23 @@ def aligned_sum(
     """Cut each addend toward zero to a multiple of 2^(E - fraction_bits), and add them exactly.
 
     E is the largest exponent, and at least `lowest`. An addend is below 2^(its exponent +
-    `integer_bits`). With `sticky`, one that loses anything becomes odd, for a later rounding to see.
+    `integer_bits`). With `sticky`, one that loses anything becomes odd, for a rounding to see.
     """
     leading = functools.reduce(jnp.maximum, [addend.exponent for addend in addends])
     shift = jnp.maximum(leading, lowest) - fraction_bits
     lower_limbs = (fraction_bits + integer_bits - 1) // LIMB_BITS
     top_shift = shift + LIMB_BITS * lower_limbs
     unshifted = _power_of_two(-top_shift)
-    rows = []
+    aligned = []
     for addend in addends:
         is_plain = isinstance(addend.shift, int) and addend.shift == 0
         factor = unshifted if is_plain else _power_of_two(addend.shift - top_shift)
-        rows.append(_limbs([part * factor for part in addend.parts], lower_limbs, sticky))
+        aligned.append([part * factor for part in addend.parts])
+    if len(addends) << (fraction_bits + integer_bits) <= 2**FLOAT32_BITS and not sticky:
+        # Float32 holds such a sum, and a conversion for each addend is slower than a cut.
+        total = functools.reduce(operator.add, [_cut(x) for parts in aligned for x in parts])
+        return Sum(Wide((total.astype(jnp.int32),)), shift)
+    rows = [_limbs(parts, lower_limbs, sticky) for parts in aligned]
     top_bits = fraction_bits + integer_bits - LIMB_BITS * lower_limbs
     return Sum(Wide.sum(list(zip(*rows, strict=True)), top_bits), shift)
 
@@ -159,7 +164,7 @@ def _limbs(parts: list[Array], lower_limbs: int, sticky: bool) -> list[Array]:
     limbs: list[Array] = []
     for _ in range(lower_limbs + 1):
         limbs.insert(0, functools.reduce(operator.add, [x.astype(jnp.int32) for x in parts]))
-        parts = [(x - jnp.trunc(x)) * 2.0**LIMB_BITS for x in parts]
+        parts = [(x - _cut(x)) * 2.0**LIMB_BITS for x in parts]
     if sticky:
         lost = jnp.sign(functools.reduce(operator.add, parts)).astype(jnp.int32)
         limbs[0] += jnp.where(limbs[0] & 1, 0, lost)
@@ -175,6 +180,12 @@ def _long_product(a: Array, b: Array) -> tuple[Array, Array]:
     lower = (x * y) & 0xFFFFFF
     sign = jnp.sign(a) * jnp.sign(b)
     return upper.astype(jnp.float32) * sign * 2.0**-22, lower.astype(jnp.float32) * sign * 2.0**-46
+
+
+def _cut(x: Array) -> Array:
+    """`jnp.trunc`, which rounds both ways and then chooses, with one rounding."""
+    sign = exact.to_bits(x) & ~exact.MAGNITUDE_MASK
+    return exact.from_bits(exact.to_bits(jnp.floor(jnp.abs(x))) | sign)
 
 
 def _power_of_two(exponent: Array) -> Array:

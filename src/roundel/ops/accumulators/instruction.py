@@ -13,7 +13,7 @@ from roundel.formats.names import FormatLike, as_format
 from roundel.formats.scaled import ScaledFormat
 from roundel.ops.accumulators.accumulator import Accumulator
 from roundel.ops.accumulators.names import as_accumulator
-from roundel.ops.accumulators.passes import summed_with_overflow
+from roundel.ops.accumulators.passes import summed
 from roundel.ops.accumulators.registers import FixedSum
 from roundel.ops.dot import Dot
 from roundel.ops.operands import Copy
@@ -81,5 +81,4 @@ def _multiply_add(
         for x, element in zip((a, b), elements, strict=True)
     )
     start = c.reshape(-1, *shape[-2:])
-    result, _ = summed_with_overflow(accumulator, _STACKED, FORWARD, left, right, key, start)
-    return result.reshape(shape)
+    return summed(accumulator, _STACKED, FORWARD, left, right, key, start).reshape(shape)

@@ -1,7 +1,7 @@
 """The loops over a sum's terms: over promotions, over chunks that are read at once, over steps."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,8 @@ _CHUNK = 256
 _COLUMNS = 64
 """A step's factors for this many columns stay in a CPU's first cache, which doubles the speed."""
 _TF32_MASK = ~(2**13 - 1)
+_Total: TypeAlias = tuple[Array, Array | None]
+_Ahead: TypeAlias = tuple[Running, tuple[Factor, Factor]]
 
 
 class Side(NamedTuple):
@@ -39,8 +41,8 @@ class Loop:
     sides: tuple[Side, Side]
     key: Array | None
 
-    def sums(self, start: Array | None) -> tuple[Array, Array]:
-        """The sums as [batch, rows, columns], and which of them overflowed."""
+    def sums(self, start: Array | None, watched: bool) -> tuple[Array, Array]:
+        """The sums as [batch, rows, columns], and, if `watched`, which of them overflowed."""
         register, length = self.plan.step.register, self.terms.length
         left, right = (
             self._take(side, self.sides[side].elements, jnp.arange(1)) for side in (0, 1)
@@ -48,10 +50,11 @@ class Loop:
         # Made from the operands, so that under shard_map they vary as those do.
         zeros = jnp.zeros_like(left[0, :, :, None] * self._tiled(right)[0, :, :, None, :])
         total = zeros if start is None else self._tiled(start.swapaxes(0, 1)).transpose(1, 2, 0, 3)
-        never = jnp.zeros_like(zeros, bool)
+        # Flags double the work, and a sum that ends as an infinity needs none.
+        never = jnp.zeros_like(zeros, bool) if watched and self.plan.hides_overflow else None
         interval = min(self.plan.interval or length, length)
 
-        def promote(number: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        def promote(number: Array, carry: _Total) -> _Total:
             first = number * interval
             running = self._interval(Running(register.holding(zeros), carry[1]), first, interval)
             partial = register.value(running.content)
@@ -64,6 +67,7 @@ class Loop:
         else:
             content, overflowed = self._interval(Running(register.holding(total), never), 0, length)
             total = register.value(content)
+        overflowed = ~jnp.isfinite(total) | (False if overflowed is None else overflowed)
         return _untiled(total, right.shape[-1]), _untiled(overflowed, right.shape[-1])
 
     def _interval(self, running: Running, first: Array | int, length: int) -> Running:
@@ -87,21 +91,28 @@ class Loop:
             return x.reshape(-1, step.terms, *x.shape[1:])
 
         # What one row of a tile reads in a step lies together in memory.
-        left = Factor(*(jnp.moveaxis(by_step(x), 1, -1) for x in left))
+        left = Factor(*(jnp.moveaxis(by_step(x[:, None]), 1, -1) for x in left))
         right = Factor(*(jnp.moveaxis(by_step(self._tiled(x)), 1, -2) for x in right))
 
-        def add_step(number: Array, running: Running) -> Running:
-            a, b = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, number, 0), (left, right))
-            b = Factor(*(x[0] for x in b))
+        def factors_of(number: Array | int) -> tuple[Factor, Factor]:
+            return jax.tree.map(
+                lambda x: lax.dynamic_index_in_dim(x, number, 0, False), (left, right)
+            )
+
+        # Each step slices for the next. With a slice fused into it, a CPU's loop is not vectorized.
+        def add_step(number: Array, carry: _Ahead) -> _Ahead:
+            running, (a, b) = carry
             pairs = [(_term(a, place, -1), _term(b, place, -2)) for place in range(step.terms)]
             key = None if self.key is None else noise.fold(self.key, first + number * step.terms)
             content, overflowed = step(running.content, Products(pairs, self.plan.grids), key)
-            return Running(content, running.overflowed | overflowed)
+            flags = running.overflowed
+            running = Running(content, None if flags is None else flags | overflowed)
+            return running, factors_of(number + 1)
 
         # A step of zeros could still cut the sum, so none is taken. If XLA knew that there is
         # just one step, it would drop the loop, and take the factors apart anew for each sum.
         count = cpu.barrier(-(-jnp.clip(end - first, 0, length) // step.terms))
-        return lax.fori_loop(0, count, add_step, running)
+        return lax.fori_loop(0, count, add_step, (running, factors_of(0)))[0]
 
     def _factors(self, side: int, positions: Array, end: Array) -> Factor:
         (elements, scales, kind), plan = self.sides[side], self.plan

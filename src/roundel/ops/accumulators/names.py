@@ -48,7 +48,7 @@ def as_accumulator(accumulator: Accumulator | str) -> Accumulator:
         return parse_accumulator(accumulator)
     if not isinstance(accumulator, Accumulator):
         raise TypeError(
-            f"An Accumulator is needed, or a name such as 'h100' or 'bfloat16', not {accumulator!r}."
+            f"An Accumulator is needed, or a name such as 'h100' or 'e8m13', not {accumulator!r}."
         )
     return accumulator
 

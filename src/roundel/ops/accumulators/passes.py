@@ -28,9 +28,13 @@ def summed(
     left: Copy,
     right: Copy,
     key: Array | None,
+    start: Array | None = None,
 ) -> Array:
-    """A pass's float32 result, from its two bare copies. Its derivative is the exact product's."""
-    return summed_with_overflow(accumulator, operation, stage, left, right, key)[0]
+    """A pass's float32 result, from its two bare copies. Its derivative is the exact product's.
+
+    `start`, as [batch, rows, columns], is what the sums begin with in place of zero.
+    """
+    return _summed(accumulator, operation, stage, (left, right), key, start, watched=False)[0]
 
 
 def summed_with_overflow(
@@ -40,12 +44,21 @@ def summed_with_overflow(
     left: Copy,
     right: Copy,
     key: Array | None,
-    start: Array | None = None,
 ) -> tuple[Array, Array]:
-    """`summed`, and the share of its sums in which a step or a product ever left its range.
+    """`summed`, and the share of its sums in which a step or a product ever left its range."""
+    return _summed(accumulator, operation, stage, (left, right), key, None, watched=True)
 
-    `start`, as [batch, rows, columns], is what the sums begin with in place of zero.
-    """
+
+def _summed(
+    accumulator: Accumulator,
+    operation: object,
+    stage: int,
+    copies: tuple[Copy, Copy],
+    key: Array | None,
+    start: Array | None,
+    watched: bool,
+) -> tuple[Array, Array]:
+    left, right = copies
     if not isinstance(operation, Summable):
         raise ValueError(
             f"{type(operation).__name__} takes no accumulator. Give it a recipe without "
@@ -53,17 +66,17 @@ def summed_with_overflow(
         )
     key = grid.checked_key(key, accumulator.needs_key)
     key = None if key is None else noise.fold(key, stage)
-    values = [copy.values.astype(jnp.float32) for copy in (left, right)]
+    values = [copy.values.astype(jnp.float32) for copy in copies]
     if left.codes.size == 0 or right.codes.size == 0:
         return operation.compute(stage, *values), jnp.float32(0)
 
     terms = operation.terms(stage, left.codes.shape, right.codes.shape)
-    copies = lax.stop_gradient((left, right))
+    copies = lax.stop_gradient(copies)
     (first, first_scale), (second, second_scale) = (
         _side(operation, stage, terms, side, copy) for side, copy in enumerate(copies)
     )
     plan = plan_for(accumulator, (first.kind, second.kind), terms.length)
-    sums, overflowed = Loop(plan, terms, (first, second), key).sums(start)
+    sums, overflowed = Loop(plan, terms, (first, second), key).sums(start, watched)
     result = _with_non_finite(operation, stage, first, second, terms.finish(sums))
     scales = [scale for scale in (first_scale, second_scale) if scale is not None]
     result = functools.reduce(jnp.multiply, scales, result)

@@ -35,6 +35,13 @@ class Plan(NamedTuple):
     """Where block scales multiply: promoted sums, products, or the exact sums within a step."""
     reads_tf32: bool = False
 
+    @property
+    def hides_overflow(self) -> bool:
+        """Whether a sum can be finite after it or one of its products overflowed."""
+        registers = [self.step.register, getattr(self.step, "product_register", None)]
+        formats = [register.format for register in registers if register is not None]
+        return any(isinstance(x, FixedSum) or x.overflow == "saturate" for x in formats)
+
 
 def plan_for(accumulator: Accumulator, operands: Sequence[Operand], length: int) -> Plan:
     """For sums of `length` terms."""

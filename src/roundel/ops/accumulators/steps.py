@@ -30,7 +30,8 @@ class Running(NamedTuple):
     """A register's content, and where it or a product has overflowed."""
 
     content: Content
-    overflowed: Array
+    overflowed: Array | None
+    """None where nobody asks."""
 
 
 class Step(Protocol):

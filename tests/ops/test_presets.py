@@ -214,3 +214,26 @@ def test_a_function_gets_the_key_or_is_told_that_there_is_none():
 def test_bad_parts_are_refused(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+def test_an_accumulator_gets_bare_codes_in_the_pass_that_has_it_alone():
+    def q(x):
+        scale = np.abs(x).max() / np.float32(127)
+        return np.rint(x / scale), scale
+
+    x, w, g = normal(0, 3, 8), normal(1, 8, 8), normal(2, 3, 8)
+    (qx, sx), (qw, sw), (qg, sg) = map(q, (x, w, g))
+    int8 = rd.Int(8, None, full_range=False, scale_dtype="float32")
+    wrapping = rd.Accumulator(rd.FixedPoint(12, 0), overflow="wrap")
+    recipe = rd.Recipe(rd.Pass(int8, int8), rd.Pass(int8, "reuse", accumulator=wrapping))
+    wrapped = (qg @ qw.T + 2048) % 4096 - 2048
+    assert (wrapped != qg @ qw.T).any()
+    want = qx @ qw * sx * sw, wrapped * sg * sw, qx.T @ g * sx
+    assert_products(products(recipe, x, w, g), want)
+
+
+def test_a_name_gives_every_pass_and_phase_its_accumulator():
+    phases = rd.ops.names.as_phases("hbfp4-boosted@h100")
+    recipes = [recipe for rules in phases.recipes for _, recipe in rules.pairs]
+    assert {str(recipe) for recipe in recipes} == {"hbfp4@h100", "hbfp6@h100"}
+    assert {str(each.accumulator) for recipe in recipes for each in recipe.passes} == {"h100"}

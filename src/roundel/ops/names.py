@@ -6,6 +6,7 @@ from collections.abc import Callable
 from roundel.formats.names import check_name_length, parse_format
 from roundel.ops.phases import Phases
 from roundel.ops.recipe import Recipe
+from roundel.rules import as_rules
 from roundel.spelling import did_you_mean
 
 PRESETS: dict[str, Callable[[], Recipe]] = {
@@ -36,11 +37,16 @@ PHASED_PRESETS: dict[str, Callable[[], Phases]] = {"hbfp4-boosted": Phases.boost
 def parse_recipe(name: str) -> Recipe:
     """A preset (`hbfpN` and `lsqN` at any width), `weights:FORMAT`, or a format for all operands.
 
+    `@ACCUMULATOR` may follow, as in `fp8@h100`.
+
     >>> parse_recipe("HBFP6") == Recipe.hbfp(5), str(parse_recipe("weights:mxfp4"))
     (True, 'weights:mxfp4')
     """
     check_name_length(name)
     key = name.strip().lower()
+    if "@" in key:
+        recipe, _, accumulator = key.partition("@")
+        return parse_recipe(recipe).with_accumulator(accumulator)
     if preset := PRESETS.get(key.replace("_", "-")):
         return preset()
     if match := re.fullmatch(r"hbfp(\d+)", key):
@@ -65,9 +71,21 @@ def parse_recipe(name: str) -> Recipe:
 def as_phases(value: object) -> Phases | None:
     """Phases, from themselves or from their name. None for anything else."""
     if isinstance(value, str):
-        preset = PHASED_PRESETS.get(value.strip().lower().replace("_", "-"))
-        return preset() if preset else None
+        name, at, accumulator = value.strip().lower().partition("@")
+        if not (preset := PHASED_PRESETS.get(name.replace("_", "-"))):
+            return None
+        return with_accumulator(preset(), accumulator) if at else preset()
     return value if isinstance(value, Phases) else None
+
+
+def with_accumulator(phases: Phases, accumulator: str) -> Phases:
+    """Every recipe of every phase, with this accumulator."""
+
+    def summed(recipe: Recipe | str | None) -> Recipe | None:
+        return None if recipe is None else as_recipe(recipe).with_accumulator(accumulator)
+
+    rules = (as_rules(each).map(summed) for each in phases.recipes)
+    return Phases(dict(zip(phases.starts, rules, strict=True)))
 
 
 def as_recipe(recipe: Recipe | str) -> Recipe:

@@ -105,6 +105,17 @@ def pass_key(keys: Array | None, stage: int, purpose: int) -> Array:
     return noise.fold(cpu.row(keys, 2 * stage), 2**20 + purpose)
 
 
+def times_scales(result: Array, scales: Sequence[Array]) -> Array:
+    """A product of codes, times what scales its operands have for the tensor or for channels."""
+    if [scale.size for scale in scales] == [1, 1]:
+        # The smaller first, or a large one could overflow on the way. For channels, choosing
+        # at each entry would cost more than the rest of the rounding.
+        first, second = scales
+        in_order = jnp.abs(first) < jnp.abs(second)
+        scales = [jnp.where(in_order, first, second), jnp.where(in_order, second, first)]
+    return functools.reduce(jnp.multiply, scales, result)
+
+
 def can_be_narrow(quantizer: Quantizer) -> bool:
     return quantizer.grid_format.exact_in_bfloat16 or has_outer_scale(quantizer.grid_format)
 

@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 
 from roundel.arrays.quantize import Quantizer, QuantizerLike, as_quantizer, require_usual_call
 from roundel.formats.base import is_integer
+from roundel.ops.accumulators import Accumulator, as_accumulator
 
 Operand: TypeAlias = Quantizer | Literal["reuse"] | None
 
@@ -23,6 +24,8 @@ class Pass:
       fresh_signs: draw those signs from each call's key. Otherwise they are fixed.
       requantize: in a backward pass, round the forward pass's copy of the right operand again, and
         not the original. With unbiased rounding, that gives the quantized model's own gradient.
+      accumulator: how the products are summed: an `Accumulator`, or a name such as "h100". With
+        None they are summed in float32.
     """
 
     left: Operand
@@ -30,6 +33,7 @@ class Pass:
     hadamard: int
     fresh_signs: bool
     requantize: bool
+    accumulator: Accumulator | None
 
     def __init__(
         self,
@@ -39,6 +43,7 @@ class Pass:
         *,
         fresh_signs: bool = False,
         requantize: bool = False,
+        accumulator: Accumulator | str | None = None,
     ) -> None:
         if not is_integer(hadamard) or hadamard < 0 or hadamard & (hadamard - 1):
             raise ValueError(f"hadamard must be a power of two, or 0 for none, not {hadamard!r}.")
@@ -48,6 +53,21 @@ class Pass:
             raise ValueError('"reuse" takes the forward copy as it is. Leave out requantize.')
         vars(self).update(left=_operand(left), right=_operand(right), hadamard=int(hadamard))
         vars(self).update(fresh_signs=bool(fresh_signs), requantize=bool(requantize))
+        vars(self).update(accumulator=None if accumulator is None else as_accumulator(accumulator))
+
+    @property
+    def quantizers(self) -> list[Quantizer]:
+        return [operand for operand in (self.left, self.right) if isinstance(operand, Quantizer)]
+
+    @property
+    def needs_key(self) -> bool:
+        parts = [*self.quantizers, *filter(None, [self.accumulator])]
+        return self.fresh_signs or any(part.needs_key for part in parts)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether it rounds neither an operand nor a sum."""
+        return not self.quantizers and self.accumulator is None
 
 
 def _operand(operand: Operand | QuantizerLike) -> Operand:

@@ -19,8 +19,20 @@ from roundel.arrays.quantize import Quantizer
 from roundel.arrays.sharding import Layouts, compiler_sharded, layouts_of
 from roundel.formats.base import Format
 from roundel.formats.scaled import ScaledFormat
+from roundel.ops.accumulators import summed
 from roundel.ops.hardware import CPU_HAS_BFLOAT16
-from roundel.ops.operands import Copy, Form, Made, Use, can_be_narrow, copies, masked, stream_keys
+from roundel.ops.operands import (
+    Copy,
+    Form,
+    Made,
+    Use,
+    can_be_narrow,
+    copies,
+    masked,
+    pass_key,
+    stream_keys,
+    times_scales,
+)
 from roundel.ops.recipe import Pass, Recipe
 from roundel.ops.slots import Slot
 
@@ -146,8 +158,22 @@ class _Plan(NamedTuple):
 
         # Beside a float32 operand, bare codes would gain nothing.
         form: Form = "factored" if is_narrow(0) and is_narrow(1) else "values"
-        uses = zip(operands, placed(self.operation, stage, spec), strict=True)
-        return [None if x == "reuse" else use._replace(form=form) for x, use in uses]
+        return [
+            None if x == "reuse" else use._replace(form="bare" if self._is_summed(use) else form)
+            for x, use in zip(operands, placed(self.operation, stage, spec), strict=True)
+        ]
+
+    def _is_summed(self, use: Use) -> bool:
+        """Whether an accumulator gets this copy, in its own pass or in one that reuses it."""
+        forward, input_grad, weight_grad = passes = self.recipe.passes
+        later = {
+            0: (weight_grad, weight_grad.right),
+            1: (input_grad, input_grad.right),
+            2: (weight_grad, weight_grad.left),
+        }
+        reader, operand = later.get(use.stream, (forward, None))
+        readers = [passes[use.stream // 2], *([reader] if operand == "reuse" else [])]
+        return any(each.accumulator for each in readers)
 
 
 def _multiply(operation: Bilinear, stage: int, *operands: Copy) -> Array:
@@ -159,13 +185,7 @@ def _multiply(operation: Bilinear, stage: int, *operands: Copy) -> Array:
             scale = operation.onto_result(stage, side, copy.scale)
         factors.append(copy.values if scale is None else copy.codes)
         scales += [] if scale is None else [scale]
-    if [scale.size for scale in scales] == [1, 1]:
-        # The smaller first, or a large one could overflow on the way. For channels, choosing
-        # at each entry would cost more than the rest of the rounding.
-        first, second = scales
-        in_order = jnp.abs(first) < jnp.abs(second)
-        scales = [jnp.where(in_order, first, second), jnp.where(in_order, second, first)]
-    return functools.reduce(jnp.multiply, scales, _compute(operation, stage, *factors))
+    return times_scales(_compute(operation, stage, *factors), scales)
 
 
 def _compute(operation: Bilinear, stage: int, left: Array, right: Array) -> Array:
@@ -187,7 +207,11 @@ def _pass(
 ) -> tuple[Array, Array | None]:
     """A pass's result in its dtype, and what the watcher makes of it."""
     spec, key, watched = plan.recipe.passes[stage], None, None
-    result = _multiply(plan.operation, stage, left, right)
+    if spec.accumulator is None:
+        result = _multiply(plan.operation, stage, left, right)
+    else:
+        key = pass_key(keys, stage, 1) if spec.accumulator.needs_key else None
+        result = summed(spec.accumulator, plan.operation, stage, left, right, key)
     if slot.watcher:
         operands, still = lax.stop_gradient(((left, right), result))
         watched = slot.watcher.result(plan.operation, stage, spec, operands, still, key)

@@ -7,6 +7,7 @@ from roundel.arrays.quantize import Quantizer
 from roundel.formats.elements import FixedPoint
 from roundel.formats.names import FormatLike
 from roundel.formats.scaled import BFP, MX, NVFP4, Int, Scaled
+from roundel.ops.accumulators import Accumulator, as_accumulator
 from roundel.ops.passes import Operand as Operand
 from roundel.ops.passes import Pass as Pass
 from roundel.ops.stateful import Delayed, LearnedStep
@@ -25,8 +26,8 @@ class Recipe:
       name: a label for reports.
       needs_weight: in a whole model, leave products that have no weight, as attention's, in float.
 
-    Products accumulate in float32, and their results are not rounded. By default the backward
-    passes multiply a float cotangent by the operands that the forward pass saw.
+    By default products accumulate in float32, and the backward passes multiply a float cotangent
+    by the operands that the forward pass saw.
 
     >>> Recipe(Pass("mxfp8", "mxfp4")).needs_key, Recipe.hbfp().needs_key
     (False, True)
@@ -77,7 +78,7 @@ class Recipe:
                 "An input's rows change from batch to batch, so it has one step in all. Give it "
                 "LearnedStep(bits, per_channel=False)."
             )
-        if not self.quantizers:
+        if all(each.is_exact for each in self.passes):
             raise ValueError("This recipe quantizes nothing. Give at least one operand a format.")
 
     @property
@@ -86,19 +87,28 @@ class Recipe:
 
     @property
     def quantizers(self) -> list[Quantizer]:
-        operands = (operand for each in self.passes for operand in (each.left, each.right))
-        return [operand for operand in operands if isinstance(operand, Quantizer)]
+        return [quantizer for each in self.passes for quantizer in each.quantizers]
 
     @property
     def needs_key(self) -> bool:
         """Whether any pass rounds at random."""
-        has_signs = any(each.fresh_signs for each in self.passes)
-        return has_signs or any(quantizer.needs_key for quantizer in self.quantizers)
+        return any(each.needs_key for each in self.passes)
 
     @property
     def takes_key(self) -> bool:
         """Whether a key may change the result, as it may that of a user's function."""
         return self.needs_key or any(quantizer.takes_key for quantizer in self.quantizers)
+
+    def with_accumulator(self, accumulator: Accumulator | str) -> "Recipe":
+        """The same recipe, with this accumulator in all three passes.
+
+        >>> str(Recipe.fp8().with_accumulator("h100"))
+        'fp8@h100'
+        """
+        accumulator = as_accumulator(accumulator)
+        passes = [dataclasses.replace(each, accumulator=accumulator) for each in self.passes]
+        name = f"{self.name.partition('@')[0]}@{accumulator}"
+        return Recipe(passes[0], passes[1], passes[2], name, needs_weight=self.needs_weight)
 
     def __str__(self) -> str:
         return self.name

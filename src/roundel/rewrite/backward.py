@@ -100,7 +100,7 @@ def quantized(site: Site, lhs: Array, rhs: Array, recipe: Recipe, key: Any) -> A
     left, right, spec = restated(site, lhs, rhs, recipe, key)
     # Differentiated once more, it rounds its own cotangent and keeps these operands.
     again = Pass(recipe.input_grad.left, None if spec.hadamard else "reuse")
-    if not (spec.left or spec.right or again.left):
+    if spec.is_exact and again.is_exact:
         return site.plain(left.astype(lhs.dtype), right.astype(rhs.dtype))
     return site.quantized(left, right, Recipe(spec, again, again), key)
 

@@ -217,7 +217,7 @@ def _by_operand(site: Site, of_input: Recipe | None, of_weight: Recipe | None) -
         right = first if stage == "weight_grad" else second
         operands = {"left": left and left.left, "right": right and right.right}
         passes.append(dataclasses.replace(first or second, **operands))
-    if not any(isinstance(x, Quantizer) for each in passes for x in (each.left, each.right)):
+    if all(each.is_exact for each in passes):
         return None
     return Recipe(*passes, name=names)
 
@@ -267,7 +267,10 @@ def refusal(recipe: Recipe, site: Site) -> str | None:
 
 def _needs_a_weight(recipe: Recipe) -> bool:
     weights = (recipe.forward.right, recipe.input_grad.right)
-    return len(recipe.quantizers) == sum(isinstance(each, Quantizer) for each in weights)
+    is_summed = any(each.accumulator for each in recipe.passes)
+    return not is_summed and len(recipe.quantizers) == sum(
+        isinstance(w, Quantizer) for w in weights
+    )
 
 
 def _keeping_the_weight(recipe: Recipe) -> Recipe:

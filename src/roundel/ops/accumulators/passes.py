@@ -18,7 +18,7 @@ from roundel.ops.accumulators.accumulator import Accumulator
 from roundel.ops.accumulators.loop import Loop, Side
 from roundel.ops.accumulators.plan import Operand, plan_for
 from roundel.ops.accumulators.terms import Summable, Terms
-from roundel.ops.operands import Copy
+from roundel.ops.operands import Copy, times_scales
 
 
 def summed(
@@ -79,7 +79,7 @@ def _summed(
     sums, overflowed = Loop(plan, terms, (first, second), key).sums(start, watched)
     result = _with_non_finite(operation, stage, first, second, terms.finish(sums))
     scales = [scale for scale in (first_scale, second_scale) if scale is not None]
-    result = functools.reduce(jnp.multiply, scales, result)
+    result = times_scales(result, scales)
     if accumulator.result is not None:
         result = accumulator.result(result, None if key is None else noise.fold(key, 2**31 - 1))
     share = jnp.mean(overflowed, dtype=jnp.float32)

@@ -11,16 +11,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_derivatives import SymbolicZero
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
+from roundel.ops.slots import Slot
+from roundel.rewrite import probes
 from roundel.rewrite.origins import Flow, Origin
-from roundel.rewrite.plan import Container, Planner
+from roundel.rewrite.plan import Container, Plan, Planner
+from roundel.rewrite.probes import Notes
 from roundel.rewrite.sites import Site
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Notes:
+class _Known:
     """What the backward function needs to know of the forward one."""
 
     perturbed: list[bool]
@@ -32,20 +35,30 @@ class _Notes:
 def call_with_rules(
     original: Callable[..., Sequence[Any]],
     container: Container,
-    run: Callable[..., list[Any]],
+    run: Callable[..., tuple[list[Any], Notes]],
     key: Any,
+    slots: dict[int, Slot],
     args: Sequence[Any],
-) -> list[Any]:
-    """Call `original` with its products replaced. `run(plan, key, *args)` evaluates a plan."""
+) -> tuple[list[Any], Notes]:
+    """Call `original` with its products replaced. `run(plan, key, slots, *args)` evaluates a plan.
+
+    The notes of the backward rule's products leave as the cotangents of their origins' probes.
+    """
     # Far from the numbers of the function's own sites, and from those of other rules.
     spare = (container.first_number + 1) * 0x9E3779B1
+    owners = {site.number: site for site in container.sites if site.number in slots}
 
     @jax.custom_vjp
-    def call(key: Any, *args: Any) -> list[Any]:
-        return run(container.plans[0], key, *args)
+    def call(key: Any, slots: dict[int, Slot], *args: Any) -> tuple[list[Any], Notes]:
+        return run(container.plans[0], key, slots, *args)
 
-    def forward(boxed_key: Any, *boxed: Any) -> tuple[list[Any], Any]:
-        key = None if boxed_key is None else boxed_key.value
+    def run_rule(plan: Plan, key: Any, slots: Any, *args: Any) -> tuple[list[Any], Notes]:
+        lent = probes.Loan(slots, owners, plan.sites, len(container.context.loops))
+        results, notes = run(plan, key, lent.slots, *args)
+        return results, lent.returned(notes)
+
+    def forward(boxed_key: Any, boxed_slots: Any, *boxed: Any) -> tuple[Any, Any]:
+        key, slots = custom_vjp_primal_tree_values((boxed_key, boxed_slots))
         args, perturbed = [x.value for x in boxed], [x.perturbed for x in boxed]
 
         def linearised(*args: Any) -> Any:
@@ -58,26 +71,28 @@ def call_with_rules(
         # With the same numbers, the value has the same noise with and without a gradient.
         planner = Planner([site.number for site in container.sites], spare)
         plan = planner.plan(jaxpr, container.origins, container.context)
-        outputs, count = run(plan, key, *args), len(results)
-        notes = _Notes(perturbed, jax.tree.structure(pullback), plan.results[count:], plan.sites)
-        return outputs[:count], (notes, key, outputs[count:])
+        (outputs, notes), count = run_rule(plan, key, slots, *args), len(results)
+        known = _Known(perturbed, jax.tree.structure(pullback), plan.results[count:], plan.sites)
+        return (outputs[:count], notes), (known, key, slots, outputs[count:])
 
-    def backward(saved: Any, cotangents: list[Any]) -> tuple[Any, ...]:
-        notes, key, residuals = saved
-        cotangents = [_instantiated(x) for x in cotangents]
+    def backward(saved: Any, of_results_and_notes: Any) -> tuple[Any, ...]:
+        known, key, slots, residuals = saved
+        cotangents = [_instantiated(x) for x in of_results_and_notes[0]]
 
         def pulled(residuals: list[Any], cotangents: list[Any]) -> Any:
-            return jax.tree.unflatten(notes.pullback, residuals)(cotangents)
+            return jax.tree.unflatten(known.pullback, residuals)(cotangents)
 
         jaxpr = jax.make_jaxpr(pulled)(residuals, cotangents)
-        origins = [*notes.residuals, *[Flow.COTANGENT] * len(cotangents)]
-        context = dataclasses.replace(container.context, earlier=tuple(notes.sites))
+        origins = [*known.residuals, *[Flow.COTANGENT] * len(cotangents)]
+        context = dataclasses.replace(container.context, earlier=tuple(known.sites))
         plan = Planner(spare=spare + 2**16).plan(jaxpr, origins, context)
-        gradients = run(plan, key, *residuals, *cotangents)
-        return None, *_merged(notes.perturbed, gradients, [None] * len(notes.perturbed))
+        gradients, notes = run_rule(plan, key, slots, *residuals, *cotangents)
+        seen = probes.mapped(jnp.zeros_like, slots)
+        seen |= {n: dataclasses.replace(seen[n], probe=note) for n, note in notes.items()}
+        return None, seen, *_merged(known.perturbed, gradients, [None] * len(known.perturbed))
 
     call.defvjp(forward, backward, symbolic_zeros=True)
-    return call(key, *args)
+    return call(key, slots, *args)
 
 
 def _merged(mask: Sequence[bool], chosen: Sequence[Any], others: Sequence[Any]) -> list[Any]:

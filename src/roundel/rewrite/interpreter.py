@@ -1,6 +1,8 @@
 """Evaluating a plan, with each product handed to a function of the caller's."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -11,13 +13,17 @@ from jax.extend import core, source_info_util
 from jaxtyping import Array
 
 from roundel.arrays import noise
+from roundel.ops.slots import Slot
+from roundel.rewrite import probes
 from roundel.rewrite.custom_rules import call_with_rules
 from roundel.rewrite.plan import CUSTOM_CALLS, Container, Plan, scan_counts
+from roundel.rewrite.probes import Notes
 from roundel.rewrite.sites import Site
+from roundel.rewrite.tallies import merged, pooled
 
-Product: TypeAlias = Callable[..., Array]
+Product: TypeAlias = Callable[..., Any]
 """(lhs, rhs, key) -> result. The key differs by site, loop step and shard. A site that has a slot
-gets it as a fourth argument."""
+gets it as a fourth argument. If that has a watcher, the product gives (result, note)."""
 Choice: TypeAlias = Callable[[Site], Product | None]
 """What computes a site, or None to leave it as it is."""
 
@@ -32,8 +38,15 @@ class Interpreter:
     key: Array | None
     unchecked_axes: tuple[Any, ...] = ()
     """Mesh axes of a `shard_map` that does not track which values vary along them."""
-    slots: Mapping[int, object] = dataclasses.field(default_factory=dict)
-    """A pytree for any site's number, with the leading axes `site.loops`, which scans slice."""
+    slots: Mapping[int, Slot] = dataclasses.field(default_factory=dict)
+    """For any site's number. Their arrays have the leading axes `site.loops`, which scans slice."""
+    notes: Notes = dataclasses.field(default_factory=dict)
+    """What the watched products that have run so far gave beside their results."""
+
+    def noting(self, plan: Plan, *args: Any) -> tuple[list[Any], Notes]:
+        """`run`, with a note for each of the plan's watched sites: zeros if it did not run."""
+        inner = dataclasses.replace(self, notes=probes.blanks(self._slots_in(plan)))
+        return inner.run(plan, *args), inner.notes
 
     def run(self, plan: Plan, *args: Any) -> list[Any]:
         jaxpr = plan.jaxpr
@@ -56,11 +69,11 @@ class Interpreter:
     def _with_key(self, key: Array | None) -> "Interpreter":
         return dataclasses.replace(self, key=key)
 
-    def _with_slots(self, slots: Mapping[int, object]) -> "Interpreter":
+    def _with_slots(self, slots: Mapping[int, Slot]) -> "Interpreter":
         return dataclasses.replace(self, slots=slots)
 
-    def _slots_in(self, plan: Plan) -> dict[int, object]:
-        return {s.number: self.slots[s.number] for s in plan.sites if s.number in self.slots}
+    def _slots_in(self, part: Plan | Container) -> dict[int, Slot]:
+        return {s.number: self.slots[s.number] for s in part.sites if s.number in self.slots}
 
     def _at_step(self, step: Array) -> "Interpreter":
         return self if self.key is None else self._with_key(noise.fold(self.key, step))
@@ -70,12 +83,18 @@ class Interpreter:
     ) -> Sequence[Any]:
         if isinstance(step, Site) and (product := self.choose(step)):
             lhs, rhs = map(jnp.asarray, args)
-            slot = (
-                [_varying_like(self.slots[step.number], lhs)] if step.number in self.slots else []
-            )
-            return [product(lhs, rhs, self._site_key(step, lhs), *slot)]
+            key = self._site_key(step, lhs)
+            if (slot := self.slots.get(step.number)) is None:
+                return [product(lhs, rhs, key)]
+            result = product(lhs, rhs, key, _varying_like(slot, lhs))
+            if slot.watcher:
+                result, note = result
+                self.notes[step.number] += lax.stop_gradient(note)
+            return [result]
         if isinstance(step, Container) and self._must_enter(step):
-            return self._container(eqn, step, args)
+            results, notes = self._container(eqn, step, args)
+            self.notes.update(lax.stop_gradient(notes))
+            return results
         return bind(eqn, *args)
 
     def _must_enter(self, container: Container) -> bool:
@@ -96,80 +115,104 @@ class Interpreter:
 
     def _container(
         self, eqn: core.JaxprEqn, container: Container, args: list[Any]
-    ) -> Sequence[Any]:
+    ) -> tuple[Sequence[Any], Notes]:
         name, params, plans = eqn.primitive.name, eqn.params, container.plans
 
-        def runner(plan: Plan) -> Callable[..., list[Any]]:
-            return lambda *inner: self.run(plan, *inner)
+        def runner(plan: Plan) -> Callable[..., tuple[list[Any], Notes]]:
+            def run(*inner: Any) -> tuple[list[Any], Notes]:
+                results, notes = self.noting(plan, *inner)
+                return results, probes.blanks(self._slots_in(container)) | notes
+
+            return run
 
         if name in CUSTOM_CALLS:
-            # The function's own rule would give a slot no cotangent.
-            bare = self._with_slots({})
-            return call_with_rules(
-                lambda *inner: bind(eqn, *inner),
-                container,
-                lambda plan, key, *inner: bare._with_key(key).run(plan, *inner),
-                self.key,
-                args,
-            )
+
+            def run_rule(plan: Plan, key: Any, slots: Any, *inner: Any) -> tuple[list[Any], Notes]:
+                return self._with_key(key)._with_slots(slots).noting(plan, *inner)
+
+            # The function's own rule would give a quantizer's state no cotangent.
+            slots = probes.without_state(self._slots_in(container))
+            original = functools.partial(bind, eqn)
+            return call_with_rules(original, container, run_rule, self.key, slots, args)
         if name == "cond":
             return lax.switch(args[0], [runner(plan) for plan in plans], *args[1:])
         if name == "scan":
             return self._scan(params, plans[0], args)
         if name == "while":
-            return self._while(params, plans[0], plans[1], args)
+            # JAX cannot take a gradient through it, so a probe must not ask for one.
+            slots = probes.mapped(lax.stop_gradient, self._slots_in(container))
+            return self._with_slots(slots)._while(params, plans[0], plans[1], args)
         if name == "shard_map":
             return self._shard_map(params, plans[0], args)
         if name == "remat2":
             settings = {setting: params[setting] for setting in ("prevent_cse", "policy")}
             return jax.checkpoint(runner(plans[0]), **settings)(*args)
-        results = self.run(plans[0], *_constrained(args, params.get("in_shardings")))
-        return _constrained(results, params.get("out_shardings"))
+        results, notes = self.noting(plans[0], *_constrained(args, params.get("in_shardings")))
+        return _constrained(results, params.get("out_shardings")), notes
 
-    def _scan(self, params: Any, body: Plan, args: list[Any]) -> list[Any]:
+    def _scan(self, params: Any, body: Plan, args: list[Any]) -> tuple[list[Any], Notes]:
         fixed, carried = scan_counts(params)
 
-        def step(carry: list[Any], sliced: Any) -> tuple[list[Any], list[Any]]:
+        def step(carry: list[Any], sliced: Any) -> tuple[list[Any], tuple[list[Any], Notes]]:
             index, slots, xs = sliced
-            results = self._at_step(index)._with_slots(slots).run(body, *args[:fixed], *carry, *xs)
-            return results[:carried], results[carried:]
+            inner = self._at_step(index)._with_slots(slots)
+            results, notes = inner.noting(body, *args[:fixed], *carry, *xs)
+            return results[:carried], (results[carried:], notes)
 
         steps = None if self.key is None else jnp.arange(params["length"], dtype=jnp.uint32)
         settings = {setting: params[setting] for setting in ("length", "reverse", "unroll")}
         first, xs = args[fixed : fixed + carried], args[fixed + carried :]
-        last, ys = lax.scan(step, first, (steps, self._slots_in(body), xs), **settings)
-        return [*last, *ys]
+        last, (ys, notes) = lax.scan(step, first, (steps, self._slots_in(body), xs), **settings)
+        return [*last, *ys], notes
 
-    def _while(self, params: Any, body: Plan, test: Plan, args: list[Any]) -> list[Any]:
+    def _while(
+        self, params: Any, body: Plan, test: Plan, args: list[Any]
+    ) -> tuple[list[Any], Notes]:
         fixed, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
 
-        def goes_on(state: Any) -> Any:
-            return self._at_step(state[0]).run(test, *args[:fixed], *state[1])[0]
+        def tested(count: Array, carry: list[Any]) -> tuple[Array, Notes]:
+            (running,), notes = self._at_step(count).noting(test, *args[:fixed], *carry)
+            return running, notes
 
         def step(state: Any) -> Any:
-            return state[0] + 1, self._at_step(state[0]).run(body, *args[fixed:end], *state[1])
+            count, carry, so_far = state
+            stepped, notes = self._at_step(count).noting(body, *args[fixed:end], *carry)
+            is_mapped = test.jaxpr.outvars[0].aval.shape  # type: ignore[attr-defined]
+            if is_mapped or probes.blanks(self._slots_in(test)):
+                running, test_notes = tested(count, carry)
+                stepped, notes = _where_running(running, stepped, carry), notes | test_notes
+            return count + 1, stepped, so_far | {n: merged(so_far[n], notes[n]) for n in notes}
 
-        if shape := test.jaxpr.outvars[0].aval.shape:  # type: ignore[attr-defined]
-            goes_on, step = _until_all_stop(goes_on, step, len(shape))
-        return lax.while_loop(goes_on, step, (jnp.uint32(0), args[end:]))[1]
+        first = jnp.uint32(0), args[end:], probes.blanks(self.slots)
+        return lax.while_loop(lambda state: jnp.any(tested(*state[:2])[0]), step, first)[1:]
 
-    def _shard_map(self, params: Any, body: Plan, args: list[Any]) -> Sequence[Any]:
+    def _shard_map(self, params: Any, body: Plan, args: list[Any]) -> tuple[Sequence[Any], Notes]:
         axes = params["newly_manual_axes"]
         split = [a for a in jax.tree.leaves([tuple(s) for s in params["in_specs"]]) if a in axes]
         unchecked = (*self.unchecked_axes, *(() if params["check_vma"] else split))
+        shards = math.prod(params["mesh"].shape[axis] for axis in axes)
+        by_shard = jax.P(tuple(sorted(axes, key=str)))
 
-        def shard(key: Array | None, slots: dict[int, object], *inner: Any) -> tuple[Any, ...]:
-            return tuple(Interpreter(self.choose, key, unchecked, slots).run(body, *inner))
+        def shard(key: Array | None, slots: dict[int, Slot], own: Notes, *inner: Any) -> Any:
+            slots |= {n: dataclasses.replace(slots[n], probe=x[0]) for n, x in own.items()}
+            interpreter = dataclasses.replace(self, key=key, unchecked_axes=unchecked, slots=slots)
+            results, notes = interpreter.noting(body, *inner)
+            return tuple(results), {number: note[None] for number, note in notes.items()}
 
         mapped = jax.shard_map(
             shard,
             mesh=params["mesh"],
-            in_specs=(jax.P(), jax.P(), *params["in_specs"]),
-            out_specs=tuple(params["out_specs"]),
+            in_specs=(jax.P(), jax.P(), by_shard, *params["in_specs"]),
+            out_specs=(tuple(params["out_specs"]), by_shard),
             axis_names=axes,
             check_vma=params["check_vma"],
         )
-        return jax.jit(mapped)(self.key, self._slots_in(body), *args)
+        # Each shard has a probe of its own, since JAX would add up the cotangents of a shared one.
+        slots = self._slots_in(body)
+        layout = jax.NamedSharding(params["mesh"].abstract_mesh, by_shard)
+        own = {n: probes.for_each(shards, layout, s.probe) for n, s in slots.items() if s.watcher}
+        results, notes = jax.jit(mapped)(self.key, slots, own, *args)
+        return results, {number: pooled(note, (0,)) for number, note in notes.items()}
 
 
 def bind(eqn: core.JaxprEqn, *args: Any) -> Sequence[Any]:
@@ -177,7 +220,7 @@ def bind(eqn: core.JaxprEqn, *args: Any) -> Sequence[Any]:
     return results if eqn.primitive.multiple_results else [results]
 
 
-def _varying_like(slot: object, operand: Array) -> object:
+def _varying_like(slot: Slot, operand: Array) -> Slot:
     """Inside `shard_map`, each shard gives the slot its own cotangent, and those are summed."""
     axes = jax.typeof(operand).manual_axis_type.varying
 
@@ -188,17 +231,14 @@ def _varying_like(slot: object, operand: Array) -> object:
     return jax.tree.map(varied, slot)
 
 
-def _until_all_stop(goes_on: Any, step: Any, rank: int) -> tuple[Any, Any]:
+def _where_running(running: Array, stepped: list[Any], carry: list[Any]) -> list[Any]:
     """Under `vmap` a loop has a test for each element, and those that are done stand still."""
-
-    def masked_step(state: Any) -> Any:
-        running, (count, stepped) = goes_on(state), step(state)
-        return count, [
-            jnp.where(jnp.expand_dims(running, range(rank, new.ndim)), new, old)
-            for new, old in zip(stepped, state[1], strict=True)
-        ]
-
-    return lambda state: goes_on(state).any(), masked_step
+    if not jnp.shape(running):
+        return stepped
+    return [
+        jnp.where(jnp.expand_dims(running, range(running.ndim, new.ndim)), new, old)
+        for new, old in zip(stepped, carry, strict=True)
+    ]
 
 
 def _constrained(values: list[Any], shardings: Sequence[Any] | None) -> list[Any]:

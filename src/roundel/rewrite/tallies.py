@@ -1,0 +1,163 @@
+"""An array and its rounded copy, summed up in a few numbers that can be pooled with others."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from roundel.arrays import exact
+from roundel.arrays.backends import cpu
+from roundel.ops.operands import Copy
+from roundel.ops.product import Bilinear
+from roundel.ops.recipe import Pass
+
+_ROWS = 8
+"""How many values a CPU's loop adds into one. With more, it is no longer vectorised."""
+_SHORT = 512
+
+
+class Tally(NamedTuple):
+    """Sums over values x, with errors e = rounded − x. Both are divided by `unit(amax)` first,
+    since the squares of small gradients would underflow."""
+
+    size: Array
+    amax: Array
+    """The largest magnitude, or NaN if there is one."""
+    compared: Array
+    """How many values had a rounded copy. The next five are sums over those."""
+    signal: Array
+    """Σ x²."""
+    error: Array
+    """Σ e²."""
+    drift: Array
+    """Σ e."""
+    overlap: Array
+    """Σ e x."""
+    flushed: Array
+    bounded: Array
+    """How many values had a range to stay in, and next how many did not."""
+    saturated: Array
+    not_finite: Array
+    """How many rounded values are infinite or NaN."""
+
+    @classmethod
+    def of(cls, vectors: Float[Array, "... n"]) -> "Tally":
+        return cls(*(vectors[..., index] for index in range(len(cls._fields))))
+
+    @property
+    def is_broken(self) -> Array:
+        """Whether a value is not finite, before rounding or after."""
+        return ~(self.amax < np.inf) | (self.not_finite > 0)
+
+
+LENGTH = len(Tally._fields)
+
+
+@dataclasses.dataclass(frozen=True)
+class Watcher:
+    """Tallies each operand against its copy, and each result's range."""
+
+    def operand(self, x: Array, rounded: Array | None, saturated: Array | None) -> Array:
+        return tally(x, rounded, saturated)
+
+    def result(
+        self,
+        operation: Bilinear,
+        stage: int,
+        spec: Pass,
+        operands: tuple[Copy, Copy],
+        result: Array,
+        key: Array | None,
+    ) -> Array:
+        return tally(result)
+
+
+@jax.jit
+def tally(x: Array, rounded: Array | None = None, saturated: Array | None = None) -> Array:
+    """A `Tally`, as a vector. With `x` alone, it has only the range."""
+    x = lax.stop_gradient(x).astype(jnp.float32)
+    amax = _amax(x)
+    found: dict[str, Array | float] = {"size": float(x.size), "amax": amax}
+    if rounded is not None:
+        rounded = lax.stop_gradient(rounded).astype(jnp.float32)
+        value, error = (each * (1 / unit(amax)) for each in (x, rounded - x))
+        terms = {
+            "signal": value * value,
+            "error": error * error,
+            "drift": error,
+            "overlap": error * value,
+            "flushed": (x != 0) & (rounded == 0),
+            "not_finite": ~jnp.isfinite(rounded),
+        }
+        found["compared"] = float(x.size)
+        if saturated is not None:
+            terms["saturated"], found["bounded"] = saturated, float(x.size)
+        sums = _sums([each.astype(jnp.float32) for each in terms.values()])
+        found.update(zip(terms, sums, strict=True))
+    return jnp.array([found.get(name, 0) for name in Tally._fields], jnp.float32)
+
+
+def unit(amax: Array) -> Array:
+    """What a tally's values are divided by. Its reciprocal is a normal number too."""
+    return amax.clip(2.0**-100, 2.0**100)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def pooled(vectors: Float[Array, "... n"], axes: tuple[int, ...]) -> Array:
+    """The tally of all the values that the tallies along `axes` were made from."""
+    if not axes:
+        return vectors
+    each = Tally.of(vectors)
+    amax = exact.from_bits(_magnitudes(each.amax).max(axes, keepdims=True, initial=0))
+    ratio = unit(each.amax) / unit(amax)
+    rescaled = each._replace(
+        signal=each.signal * ratio**2,
+        error=each.error * ratio**2,
+        drift=each.drift * ratio,
+        overlap=each.overlap * ratio**2,
+    )
+    total = Tally(*(field.sum(axes) for field in rescaled))
+    return jnp.stack(total._replace(amax=amax.squeeze(axes)), -1)
+
+
+def merged(first: Array, second: Array) -> Array:
+    return pooled(jnp.stack([first, second]), (0,))
+
+
+def _magnitudes(x: Array) -> Array:
+    """As integers, among which NaN is the largest. XLA's float maximum on a CPU may drop it."""
+    return exact.to_bits(x) & exact.MAGNITUDE_MASK
+
+
+def _amax(x: Array) -> Array:
+    keys = _magnitudes(x)
+    if _suits_loops(x) and x.size % (32 * cpu.LANES) == 0:
+        keys = lax.optimization_barrier(keys.reshape(-1, 32, cpu.LANES).max(1))
+    return exact.from_bits(keys.max(initial=0))
+
+
+def _sums(terms: Sequence[Array]) -> Sequence[Array]:
+    """Each array's sum. A CPU's compiler would read the operands anew for every one."""
+    if not _suits_loops(terms[0]):
+        return [each.sum() for each in terms]
+
+    def along_first(arrays: Sequence[Array]) -> Sequence[Array]:
+        zeros = (np.float32(0),) * len(arrays)
+        return lax.reduce(tuple(arrays), zeros, lambda a, b: tuple(map(operator.add, a, b)), (0,))
+
+    while terms[0].size > _SHORT and terms[0].size % _ROWS == 0:
+        terms = along_first([each.reshape(_ROWS, -1) for each in terms])
+    if terms[0].size > _SHORT:  # One long chain of additions would lose digits.
+        return [each.sum() for each in terms]
+    return along_first([each.ravel() for each in terms])
+
+
+def _suits_loops(x: Array) -> bool:
+    return cpu.is_chosen() and cpu.is_uncut(x) and x.size > _SHORT

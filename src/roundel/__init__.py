@@ -46,6 +46,7 @@ from roundel.optim.state_sharding import buffer_sharding, is_buffer
 from roundel.rewrite.matmuls import quantize_matmuls
 from roundel.rewrite.report import report_matmuls
 from roundel.rewrite.state import QuantizerState, init_quantizers
+from roundel.rewrite.watching import watch_matmuls
 from roundel.rounding import down, nearest, nearest_away, stochastic, toward_zero
 from roundel.rules import Rules
 
@@ -137,6 +138,7 @@ __all__ = [
     "stochastic",
     "toward_zero",
     "variable",
+    "watch_matmuls",
     "wide_params",
     "with_shadow",
 ]

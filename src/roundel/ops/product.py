@@ -19,7 +19,7 @@ from roundel.arrays.quantize import Quantizer
 from roundel.arrays.sharding import Layouts, compiler_sharded, layouts_of
 from roundel.formats.base import Format
 from roundel.formats.scaled import ScaledFormat
-from roundel.ops.accumulators import summed
+from roundel.ops.accumulators import summed, summed_with_overflow
 from roundel.ops.hardware import CPU_HAS_BFLOAT16
 from roundel.ops.operands import (
     Copy,
@@ -80,13 +80,19 @@ def product_like(
     weight: Array,
     key: Any,
     slot: Slot | None = None,
-) -> Array:
-    """The operation under the recipe, in the dtype and sharding of the abstract array `result`."""
+) -> Any:
+    """The operation under the recipe, in the dtype and sharding of the abstract array `result`.
+
+    If the slot has a watcher, a note comes with it: the forward pass's row of the probe.
+    """
     words = grid.checked_key(key, recipe.needs_key or (recipe.takes_key and key is not None))
     layouts = layouts_of(jax.typeof(input), jax.typeof(weight), result)
     plan = _Plan(operation, recipe, (input.dtype, weight.dtype, result.dtype), layouts)
-    product = compiler_sharded(lambda *operands: _jitted(plan, *operands, words), result)
-    return product(input, weight, slot or Slot())
+    slot = slot or Slot()
+    shardings = result.sharding, result.sharding.update(spec=jax.P()) if slot.watcher else None
+    product = compiler_sharded(lambda *operands: _jitted(plan, *operands, words), shardings)
+    value, note = product(input, weight, slot)
+    return (value, note) if slot.watcher else value
 
 
 def promoted(lhs: ArrayLike, rhs: ArrayLike) -> tuple[Array, Array]:
@@ -206,29 +212,39 @@ def _pass(
     plan: _Plan, stage: int, left: Copy, right: Copy, keys: Array | None, slot: Slot
 ) -> tuple[Array, Array | None]:
     """A pass's result in its dtype, and what the watcher makes of it."""
-    spec, key, watched = plan.recipe.passes[stage], None, None
-    if spec.accumulator is None:
+    accumulator, overflowed = plan.recipe.passes[stage].accumulator, None
+    if accumulator is None:
         result = _multiply(plan.operation, stage, left, right)
     else:
-        key = pass_key(keys, stage, 1) if spec.accumulator.needs_key else None
-        result = summed(spec.accumulator, plan.operation, stage, left, right, key)
-    if slot.watcher:
-        operands, still = lax.stop_gradient(((left, right), result))
-        watched = slot.watcher.result(plan.operation, stage, spec, operands, still, key)
+        key = pass_key(keys, stage, 1) if accumulator.needs_key else None
+        given = accumulator, plan.operation, stage, left, right, key
+        result, overflowed = (
+            summed_with_overflow(*given) if slot.watcher else (summed(*given), None)
+        )
+    watched = slot.watcher and slot.watcher.result(*lax.stop_gradient((result, overflowed)))
     return result.astype(plan.dtypes[(2, 0, 1)[stage]]), watched
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _product(plan: _Plan, input: Array, weight: Array, slot: Slot, keys: Array | None) -> Array:
-    slot = Slot(slot.memories)
+def _product(
+    plan: _Plan, input: Array, weight: Array, slot: Slot, keys: Array | None
+) -> tuple[Array, Array | None]:
     sides = zip((input, weight), plan.uses(FORWARD), strict=True)
-    left, right = (copies(x, [use], keys, plan.layouts, slot)[0].copy for x, use in sides)
-    return _pass(plan, FORWARD, left, right, keys, slot)[0]
+    left, right = (copies(x, [use], keys, plan.layouts, slot)[0] for x, use in sides)
+    return _noted(plan, left, right, keys, slot)
+
+
+def _noted(
+    plan: _Plan, left: Made, right: Made, keys: Array | None, slot: Slot
+) -> tuple[Array, Array | None]:
+    """The forward pass's result and note."""
+    result, watched = _pass(plan, FORWARD, left.copy, right.copy, keys, slot)
+    return result, slot.filled({FORWARD: [left.watched, right.watched, watched]})
 
 
 def _forward(
     plan: _Plan, input: Array, weight: Array, slot: Slot, keys: Array | None
-) -> tuple[Array, Any]:
+) -> tuple[tuple[Array, Array | None], Any]:
     """The backward passes' copies are made now: the operand is read once, and saved narrow."""
 
     def now_and_later(x: Array, side: int, later_stage: int) -> list[Any]:
@@ -240,20 +256,19 @@ def _forward(
 
     used_input, later_input = now_and_later(input, 0, WEIGHT_GRAD)
     used_weight, later_weight = now_and_later(weight, 1, INPUT_GRAD)
-    result, watched = _pass(plan, FORWARD, used_input.copy, used_weight.copy, keys, slot)
     notes = [_notes(made) for made in (used_input, used_weight, later_weight, later_input)]
     saved = (later_input or used_input).copy, (later_weight or used_weight).copy
-    return result, (*saved, slot, keys, notes, watched)
+    return _noted(plan, used_input, used_weight, keys, slot), (*saved, slot, keys, notes)
 
 
-def _backward(plan: _Plan, saved: Any, cotangent: Array) -> tuple[Array, Array, Slot, None]:
-    input, weight, slot, keys, notes, watched = saved
+def _backward(plan: _Plan, saved: Any, cotangents: Any) -> tuple[Array, Array, Slot, None]:
+    (input, weight, slot, keys, notes), (cotangent, _) = saved, cotangents
     uses = plan.uses(INPUT_GRAD)[0], plan.uses(WEIGHT_GRAD)[0]
     first, second = copies(cotangent, uses, keys, plan.layouts, slot)
     by_input = _pass(plan, INPUT_GRAD, first.copy, weight, keys, slot)
     by_weight = _pass(plan, WEIGHT_GRAD, (second or first).copy, input, keys, slot)
     notes = [*notes[:2], _notes(first), notes[2], _notes(second), notes[3]]
-    learnt = _slot_cotangent(slot, notes, [watched, by_input[1], by_weight[1]])
+    learnt = _slot_cotangent(slot, notes, {INPUT_GRAD: by_input[1], WEIGHT_GRAD: by_weight[1]})
     return by_input[0], by_weight[0], learnt, None
 
 
@@ -261,8 +276,8 @@ def _notes(made: Made | None) -> tuple[dict[str, Array], Array | None]:
     return ({}, None) if made is None else (made.observed, made.watched)
 
 
-def _slot_cotangent(slot: Slot, operands: list[Any], results: list[Any]) -> Slot:
-    """From the notes on the six operands, and the watcher's on the three results."""
+def _slot_cotangent(slot: Slot, operands: list[Any], results: dict[int, Any]) -> Slot:
+    """From the notes on the six operands, and the watcher's on the two gradients."""
     zeros = jax.tree.map(jnp.zeros_like, slot)
     memories = dict(zeros.memories)
     for name, seen in (pair for observed, _ in operands for pair in observed.items()):
@@ -270,16 +285,18 @@ def _slot_cotangent(slot: Slot, operands: list[Any], results: list[Any]) -> Slot
         memories[name] = zero._replace(seen=zero.seen + seen, visits=zero.visits + 1)
     if slot.watcher is None:
         return dataclasses.replace(zeros, memories=memories)
-    rows = [zeros.probe[0, 0] if watched is None else watched for _, watched in operands]
-    probe = jnp.array([[*rows[2 * stage : 2 * stage + 2], results[stage]] for stage in range(3)])
-    return Slot(memories, probe, slot.watcher)
+    watched = [vector for _, vector in operands]
+    rows = {stage: [*watched[2 * stage : 2 * stage + 2], last] for stage, last in results.items()}
+    return Slot(memories, slot.filled(rows), slot.watcher)
 
 
 _product.defvjp(_forward, _backward)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _jitted(plan: _Plan, input: Array, weight: Array, slot: Slot, key: Array | None) -> Array:
+def _jitted(
+    plan: _Plan, input: Array, weight: Array, slot: Slot, key: Array | None
+) -> tuple[Array, Array | None]:
     keys = stream_keys(key)
     input, weight = (
         masked(use, x, keys, slot) if use.quantizer and use.quantizer.gradient == "masked" else x

@@ -4,15 +4,14 @@ A backward pass has no results but gradients. So whatever it learns leaves as th
 """
 
 import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 if TYPE_CHECKING:
-    from roundel.ops.operands import Copy
-    from roundel.ops.passes import Pass
-    from roundel.ops.product import Bilinear
     from roundel.ops.stateful import Memory
 
 
@@ -22,16 +21,8 @@ class Watcher(Protocol):
     def operand(self, x: Array, rounded: Array | None, saturated: Array | None) -> Array:
         """`x` is what the quantizer got, after any rotation. None stands for one left in float."""
 
-    def result(
-        self,
-        operation: "Bilinear",
-        stage: int,
-        spec: "Pass",
-        operands: "tuple[Copy, Copy]",
-        result: Array,
-        key: Array | None,
-    ) -> Array:
-        """`result` is in float32, and `key` is the one that its sums had."""
+    def result(self, result: Array, overflowed: Array | None) -> Array:
+        """`result` is in float32. With an accumulator, `overflowed` is a share of its sums."""
 
 
 @jax.tree_util.register_dataclass
@@ -42,6 +33,15 @@ class Slot:
     memories: "dict[str, Memory]" = dataclasses.field(default_factory=dict)
     """Under each use's `memory_name`. It may hold those of the site's other recipes too."""
     probe: Float[Array, "3 3 n"] | None = None
-    """Its cotangent holds the watcher's vectors: for each pass, those of the left operand, the
-    right one and the result. A copy that is reused has zeros."""
+    """A place for the watcher's vectors: for each pass, those of the left operand, the right one
+    and the result. The forward pass's come back as a note beside the result, and the others as the
+    probe's cotangent. A copy that is reused has zeros."""
     watcher: Watcher | None = dataclasses.field(default=None, metadata={"static": True})
+
+    def filled(self, rows: Mapping[int, Sequence[Array | None]]) -> Array | None:
+        """An array like the probe, with these passes' vectors and zeros elsewhere."""
+        if self.watcher is None or self.probe is None:
+            return None
+        zero = jnp.zeros_like(self.probe[0, 0])
+        table = [rows.get(stage, [None] * 3) for stage in range(3)]
+        return jnp.array([[zero if vector is None else vector for vector in row] for row in table])

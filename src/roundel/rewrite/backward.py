@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core.primitives import conv_general_dilated_p
 from jaxtyping import Array
@@ -16,6 +17,8 @@ from jaxtyping import Array
 from roundel.arrays import noise
 from roundel.ops.product import FORWARD, INPUT_GRAD, WEIGHT_GRAD, prepare
 from roundel.ops.recipe import Operand, Pass, Recipe
+from roundel.ops.slots import Slot
+from roundel.rewrite import probes
 from roundel.rewrite.origins import Flow, Origin, is_weight, shape_of
 from roundel.rewrite.sites import RECOMPUTED, Site, as_float, scopes_in
 
@@ -95,14 +98,21 @@ def restated(
     )
 
 
-def quantized(site: Site, lhs: Array, rhs: Array, recipe: Recipe, key: Any) -> Array:
+def quantized(
+    site: Site, lhs: Array, rhs: Array, recipe: Recipe, key: Any, slot: Slot | None = None
+) -> Any:
     """A backward site's product, under the pass of `recipe` that it stands for."""
     left, right, spec = restated(site, lhs, rhs, recipe, key)
     # Differentiated once more, it rounds its own cotangent and keeps these operands.
     again = Pass(recipe.input_grad.left, None if spec.hadamard else "reuse")
     if spec.is_exact and again.is_exact:
-        return site.plain(left.astype(lhs.dtype), right.astype(rhs.dtype))
-    return site.quantized(left, right, Recipe(spec, again, again), key)
+        return probes.in_float(site, left.astype(lhs.dtype), right.astype(rhs.dtype), slot)
+    if slot is None or slot.watcher is None:
+        return site.quantized(left, right, Recipe(spec, again, again), key)
+    # Its own backward passes are none of the recipe's three.
+    slot = Slot(probe=lax.stop_gradient(slot.probe), watcher=slot.watcher)
+    result, note = site.quantized(left, right, Recipe(spec, again, again), key, slot)
+    return result, probes.restaged(site, note)
 
 
 def _earlier_copy(site: Site, side: int, quantizer: Operand, x: Array, key: Any) -> Array:

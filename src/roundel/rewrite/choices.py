@@ -102,7 +102,7 @@ def _check_patterns(rules: Rules[Recipe | None], sites: Sequence[Site]) -> None:
                 f"The pattern {pattern!r} names this model's weights, and no operand of attention. "
                 "For those, write 'activations/k' and the like. For the weights without this "
                 "warning, give their whole paths, with a leading '/'.",
-                stacklevel=5,
+                stacklevel=6,
             )
 
 
@@ -130,7 +130,7 @@ def warn_of_closures(rules: Rules[Recipe | None], traced: Traced, sites: Sequenc
             f"The recipe {recipe} {outcome}, and does not round the matrix that the function "
             "closes over. Weights go in the first argument, as in fn(params, x). If that matrix "
             "is no weight, pass it as a later argument.",
-            stacklevel=4,
+            stacklevel=5,
         )
         return
 

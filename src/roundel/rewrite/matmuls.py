@@ -1,7 +1,8 @@
 """Replacing the products of a function that was not written for it."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jax import lax
@@ -12,13 +13,13 @@ from roundel.ops.phases import Phases
 from roundel.ops.product import FORWARD
 from roundel.ops.recipe import Recipe
 from roundel.ops.slots import Slot
-from roundel.rewrite import backward, choices
+from roundel.rewrite import backward, choices, probes
 from roundel.rewrite.interpreter import Choice, Interpreter, Product
 from roundel.rewrite.plan import plan_of
 from roundel.rewrite.signatures import with_rounding_key
 from roundel.rewrite.sites import Site, is_plain_product
 from roundel.rewrite.state import QuantizerState, rules_by_phase, slots_of
-from roundel.rewrite.tracing import trace
+from roundel.rewrite.tracing import Traced, trace
 from roundel.rules import Rules
 
 
@@ -57,23 +58,36 @@ def quantize_matmuls(
                 "With None for a recipe and no QArray among the arguments, nothing would be "
                 "quantized. Give a recipe, such as 'mxfp8', or encode the weights first."
             )
-        plan = plan_of(traced)
-        for rules in all_rules:
-            choices.check(rules, plan.sites, plan.rule_sites)
-            choices.warn_of_closures(rules, traced, plan.sites)
-        key = None if rounding_key is None else noise.key_words(rounding_key)
-        slots = slots_of(state, all_rules, plan.sites)
-
-        def run(rules: Rules[Recipe | None]) -> list[Any]:
-            choose = functools.partial(_choose, rules, key is not None)
-            return Interpreter(choose, key, slots=slots).run(plan, *traced.values)
-
-        phases = [functools.partial(run, rules) for rules in all_rules]
-        if state is None or len(phases) == 1:
-            return traced.finish(phases[0]())
-        return traced.finish(lax.switch(state.phase, phases))
+        return run_under(all_rules, traced, rounding_key, state)[0]
 
     return with_rounding_key(fn, quantized, "quantizer_state")
+
+
+def run_under(
+    all_rules: Sequence[Rules[Recipe | None]],
+    traced: Traced,
+    rounding_key: Any,
+    state: QuantizerState | None,
+    watched: Mapping[int, Slot] | None = None,
+) -> tuple[Any, probes.Notes]:
+    """A call's result under the rules of its phase, and the notes of the `watched` sites."""
+    plan = plan_of(traced)
+    for rules in all_rules:
+        choices.check(rules, plan.sites, plan.rule_sites)
+        choices.warn_of_closures(rules, traced, plan.sites)
+    key = None if rounding_key is None else noise.key_words(rounding_key)
+    slots, watched = slots_of(state, all_rules, plan.sites), watched or {}
+    for number, slot in watched.items():
+        slots[number] = dataclasses.replace(slot, memories=slots.get(number, slot).memories)
+
+    def run(rules: Rules[Recipe | None]) -> tuple[list[Any], probes.Notes]:
+        choose = functools.partial(_choose, rules, key is not None, bool(watched))
+        return Interpreter(choose, key, slots=slots).noting(plan, *traced.values)
+
+    phases = [functools.partial(run, rules) for rules in all_rules]
+    is_single = state is None or len(phases) == 1
+    results, notes = phases[0]() if is_single else lax.switch(state.phase, phases)
+    return traced.finish(results), notes
 
 
 def replace_matmuls(fn: Callable[..., Any], choose: Choice) -> Callable[..., Any]:
@@ -91,19 +105,26 @@ def replace_matmuls(fn: Callable[..., Any], choose: Choice) -> Callable[..., Any
     return with_rounding_key(fn, replaced)
 
 
-def _choose(rules: Rules[Recipe | None], has_key: bool, site: Site) -> Product | None:
+def _choose(
+    rules: Rules[Recipe | None], has_key: bool, is_watched: bool, site: Site
+) -> Product | None:
     recipe = choices.decide(rules, site).recipe
     if recipe is not None and recipe.needs_key and not has_key:
         raise ValueError(
             f"The recipe {recipe} rounds at random, so this call needs a key. Pass "
             "rounding_key=jax.random.key(0), and a new one each step."
         )
-    return None if recipe is None else functools.partial(_under, recipe, site)
+    if recipe is None and not (is_watched and probes.can_watch(site)):
+        return None
+    return functools.partial(under, recipe, site)
 
 
-def _under(
-    recipe: Recipe, site: Site, lhs: Array, rhs: Array, key: Any, slot: Slot | None = None
-) -> Array:
+def under(
+    recipe: Recipe | None, site: Site, lhs: Array, rhs: Array, key: Any, slot: Slot | None = None
+) -> Any:
+    """A site's `Product` under a recipe, or in float."""
+    if recipe is None:
+        return probes.in_float(site, lhs, rhs, slot)
     if site.stage == FORWARD:
         return site.quantized(lhs, rhs, recipe, key, slot)
-    return backward.quantized(site, lhs, rhs, recipe, key)
+    return backward.quantized(site, lhs, rhs, recipe, key, slot)

@@ -7,18 +7,42 @@ Those of its backward passes are the probe's cotangent.
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from roundel.ops.product import FORWARD, INPUT_GRAD, WEIGHT_GRAD
 from roundel.ops.slots import Slot
 from roundel.rewrite.sites import Site
-from roundel.rewrite.tallies import merged, pooled
+from roundel.rewrite.tallies import merged, pooled, tally
 
+LEFT, RIGHT, RESULT = range(3)
+"""The places in a pass's row of a probe."""
 Notes: TypeAlias = dict[int, Array]
 """By the site's number, with the leading axes `site.loops`."""
+
+
+def can_watch(site: Site) -> bool:
+    return site.obstacle is None and not site.is_integer
+
+
+def blank(site: Site, *shape: int) -> Array:
+    """A site's probe. Inside a `shard_map` of the caller's, each shard has its own."""
+    zeros = jnp.zeros((*site.loops, *shape), jnp.float32)
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    return jax.lax.pcast(zeros, manual, to="varying") if manual else zeros
+
+
+def pooled_axes(site: Site) -> tuple[int, ...]:
+    """The leading axes of a site's probe that are not layers, such as time or microbatches."""
+    return tuple(axis for axis in range(len(site.loops)) if axis not in site.layer_loops)
+
+
+def by_layer(site: Site, tallies: Array) -> Array:
+    """A site's tallies, with the leading axes `site.layers`."""
+    return pooled(tallies, pooled_axes(site))
 
 
 def blanks(slots: Mapping[int, Slot]) -> Notes:
@@ -37,6 +61,46 @@ def mapped(function: Callable[[Array], Array], slots: Mapping[int, Slot]) -> dic
 def without_state(slots: Mapping[int, Slot]) -> dict[int, Slot]:
     probed = {number: slot for number, slot in slots.items() if slot.probe is not None}
     return {number: Slot(probe=slot.probe, watcher=slot.watcher) for number, slot in probed.items()}
+
+
+def in_float(site: Site, lhs: Array, rhs: Array, slot: Slot | None) -> Any:
+    """The product as the function wrote it, with each array's range if anyone watches."""
+    if slot is None or slot.watcher is None:
+        return site.plain(lhs, rhs)
+    bare = Slot(probe=slot.probe, watcher=slot.watcher)
+    if site.stage == FORWARD:
+        sides = zip((lhs, rhs), site.ordered((INPUT_GRAD, WEIGHT_GRAD)), strict=True)
+        result = site.plain(*(_tapped(stage, RESULT, x, bare) for x, stage in sides))
+        result = _tapped(INPUT_GRAD, LEFT, result, bare)
+    else:
+        result = site.plain(lhs, rhs)
+    vectors = [tally(x) for x in (*site.ordered((lhs, rhs)), result)]
+    return result, restaged(site, bare.filled({FORWARD: vectors}))
+
+
+def restaged(site: Site, note: Array) -> Array:
+    """The note of a product that ran as a forward pass, under the pass that it stands for."""
+    if site.stage == FORWARD:
+        return note
+    input, weight, result = note[FORWARD]
+    operands = (weight, input) if site.cotangent_side == site.weight_side else (input, weight)
+    return jnp.zeros_like(note).at[site.stage].set(jnp.stack([*operands, result]))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _tapped(stage: int, place: int, x: Array, slot: Slot) -> Array:
+    """`x`, whose cotangent's range goes to that place of the probe."""
+    return x
+
+
+def _tally_cotangent(stage: int, place: int, slot: Slot, cotangent: Array) -> tuple[Array, Slot]:
+    row: list[Array | None] = [None] * 3
+    if cotangent.dtype != jax.dtypes.float0:
+        row[place] = tally(cotangent)
+    return cotangent, dataclasses.replace(slot, probe=slot.filled({stage: row}))
+
+
+_tapped.defvjp(lambda stage, place, x, slot: (x, slot), _tally_cotangent)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

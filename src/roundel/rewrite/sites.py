@@ -155,7 +155,7 @@ class Site:
 
     def quantized(
         self, lhs: Array, rhs: Array, recipe: Recipe, key: Any = None, slot: Slot | None = None
-    ) -> Array:
+    ) -> Any:
         """The product under a recipe, in the dtype and sharding that the function asked for."""
         operands = self.ordered((as_float(lhs), as_float(rhs)))
         return product_like(self.eqn.outvars[0].aval, self.operation, recipe, *operands, key, slot)

@@ -14,9 +14,6 @@ from jaxtyping import Array, Float
 
 from roundel.arrays import exact
 from roundel.arrays.backends import cpu
-from roundel.ops.operands import Copy
-from roundel.ops.product import Bilinear
-from roundel.ops.recipe import Pass
 
 _ROWS = 8
 """How many values a CPU's loop adds into one. With more, it is no longer vectorised."""
@@ -67,16 +64,11 @@ class Watcher:
     def operand(self, x: Array, rounded: Array | None, saturated: Array | None) -> Array:
         return tally(x, rounded, saturated)
 
-    def result(
-        self,
-        operation: Bilinear,
-        stage: int,
-        spec: Pass,
-        operands: tuple[Copy, Copy],
-        result: Array,
-        key: Array | None,
-    ) -> Array:
-        return tally(result)
+    def result(self, result: Array, overflowed: Array | None) -> Array:
+        if overflowed is None:
+            return tally(result)
+        found = Tally.of(tally(result))
+        return jnp.stack(found._replace(bounded=found.size, saturated=overflowed * found.size))
 
 
 @jax.jit

@@ -52,10 +52,7 @@ class Traced:
 
 def trace(fn: Callable[..., Any], params: Any, args: Any, kwargs: Any) -> Traced:
     """Trace `fn(params, *args, **kwargs)`. Whatever is not an array reaches `fn` as it is."""
-    if isinstance(module := getattr(fn, "__self__", fn), nnx.Module):
-        # A module, or a method of one, brings its own weights.
-        method = type(module).__call__ if fn is module else fn.__func__  # type: ignore[attr-defined]
-        fn, params, args = method, module, (params, *args)
+    fn, params, args = unbound(fn, params, args)
     leaves, treedef = jax.tree.flatten_with_path((params, args, kwargs), _is_node_or_qarray)
     places = [place for place, (_, leaf) in enumerate(leaves) if _is_node(leaf)]
     nodes = [leaves[place][1] for place in places]
@@ -88,6 +85,14 @@ def trace(fn: Callable[..., Any], params: Any, args: Any, kwargs: Any) -> Traced
 
     jaxpr = jax.make_jaxpr(flat)(*(each.value for each in inputs))
     return Traced(jaxpr, inputs, rebuilders[0], nodes)
+
+
+def unbound(fn: Callable[..., Any], params: Any, args: Any) -> tuple[Callable[..., Any], Any, Any]:
+    """An nnx module, or a method of one, brings its own weights. They become the first argument."""
+    if not isinstance(module := getattr(fn, "__self__", fn), nnx.Module):
+        return fn, params, args
+    method = type(module).__call__ if fn is module else fn.__func__  # type: ignore[attr-defined]
+    return method, module, (params, *args)
 
 
 def _changes(nodes: list[Any], before: dict[Any, list[Any]]) -> Any:

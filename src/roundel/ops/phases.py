@@ -47,7 +47,7 @@ class Phases:
 
     @classmethod
     def boosted(cls, tile: int = 8, last: float = 0.01) -> "Phases":
-        """Accuracy Boosters (Harma et al., arXiv 2211.10737): HBFP4, but HBFP6 in the first and the
+        """Accuracy Boosters: HBFP4, but HBFP6 in the first and the
         last layer, and everywhere in the `last` share of the run. A tile of 8 is a block of 64."""
         narrow, wide = Recipe.hbfp(3, tile), Recipe.hbfp(5, tile)
         return cls({0: [("@first", wide), ("@last", wide), ("*", narrow)], 1 - last: wide})

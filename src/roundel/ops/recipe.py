@@ -163,7 +163,7 @@ class Recipe:
 
     @classmethod
     def mxfp4_sr(cls, forward: FormatLike = "bfloat16") -> "Recipe":
-        """MXFP4 in the backward passes, with no bias (arXiv 2502.20586): a Hadamard transform of 64
+        """MXFP4 in the backward passes, with no bias, as in mxfp4-llm: a Hadamard transform of 64
         with fresh signs, then stochastic rounding of three quarters of each value."""
         unbiased = Headroom(MX("fp4_e2m1", scale_rule="floor"), stochastic)
         backward = Pass(unbiased, unbiased, hadamard=64, fresh_signs=True)

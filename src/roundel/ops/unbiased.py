@@ -24,7 +24,7 @@ class Headroom(Quantizer):
     """Keeps the format's scales s, but rounds `factor`·x: the value is s·round(factor·x/s)/factor.
 
     Under MXFP4's floor rule x/s reaches 8, and what clips at 6 is biased. Three quarters of it
-    never clips (Tseng, Yu and Park, arXiv 2502.20586).
+    never clips.
 
     >>> import jax
     >>> Headroom("mxfp4")(jnp.array([7.9, 4.0]), jax.random.key(0)).tolist()

@@ -44,6 +44,8 @@ from roundel.optim.state import dequantize_state, quantize_state
 from roundel.optim.state_saving import restore_state
 from roundel.optim.state_sharding import buffer_sharding, is_buffer
 from roundel.rewrite.matmuls import quantize_matmuls
+from roundel.rewrite.plots import plot_statistics
+from roundel.rewrite.ranking import rank_matmuls
 from roundel.rewrite.report import report_matmuls
 from roundel.rewrite.state import QuantizerState, init_quantizers
 from roundel.rewrite.watching import watch_matmuls
@@ -116,10 +118,12 @@ __all__ = [
     "param_groups",
     "parse_accumulator",
     "parse_format",
+    "plot_statistics",
     "quantize",
     "quantize_gradients",
     "quantize_matmuls",
     "quantize_state",
+    "rank_matmuls",
     "reestimate_batch_norm",
     "register_format",
     "register_name",

@@ -71,12 +71,68 @@ def test_loop_steps_and_shards_are_pooled(fn):
         assert row.statistics[name].snr_db == pytest.approx(expected()[name], abs=1e-3)
 
 
+def stack(p, x):
+    return jnp.sum(lax.scan(lambda x, w: (x + x @ w / 4, None), x, p["w"])[0] * C)
+
+
+def test_each_layer_of_a_scan_has_its_own_figures_and_recipe():
+    weights = np.stack([W, W / 1000, W.T])  # The middle layer's weights round to zero.
+    rules = [("w@2", "weights:fixed16.6"), ("*", "weights:fixed16.3")]
+    report = jax.jit(rd.report_matmuls(stack, rules, gradients=False))({"w": weights}, X)
+    (row,) = report.rows
+    rounded = [np.round(w * 2**bits) / 2**bits for w, bits in zip(weights, (3, 3, 6), strict=True)]
+    assert [layer.label for layer in row.layers] == ["w@0", "w@1", "w@2"]
+    assert [layer.recipe[-1] for layer in row.layers] == ["3", "3", "6"]
+    found = [layer.statistics["weight"].snr_db for layer in row.layers]
+    assert found == pytest.approx(list(map(snr, weights, rounded)), abs=1e-3)
+    assert row.statistics["weight"].snr_db == pytest.approx(snr(weights, np.stack(rounded)))
+    assert "w@1 weight 0.0 0.00% 100.00%" in " ".join(str(report).split())
+    assert len(report.plot().axes[0].get_yticklabels()) == 3
+
+
+def test_a_scan_is_compiled_once_but_a_changed_function_is_not_taken_for_it(caplog):
+    def input_snr(gain, w):
+        report = rd.report_matmuls(lambda p, x: stack(p, gain * x), RECIPE, gradients=False)
+        return report({"w": w[None]}, X).rows[0].statistics["input"].snr_db
+
+    first = input_snr(1, W)
+    with jax.log_compiles():
+        assert input_snr(1, 2 * W) == first
+    assert "XLA compilation" not in caplog.text
+    with jax.log_compiles():
+        assert input_snr(2, W) == pytest.approx(snr(2 * X, np.round(8 * X) / 4), abs=1e-3)
+    assert "XLA compilation" in caplog.text
+
+
+def test_the_error_of_sums_is_apart_from_that_of_operands():
+    # Products are multiples of 2^-5, so only the range of the sums, from -4 to 4, matters.
+    sums = rd.Accumulator(rd.FixedPoint(8, 5), terms=1)
+    recipe = dataclasses.replace(
+        RECIPE, forward=rd.Pass("fixed16.2", "fixed16.3", accumulator=sums)
+    )
+    x, w = np.round(X * 4) / 4, np.round(W * 8) / 8
+    total, overflowed = np.zeros((4, 8)), np.zeros((4, 8), bool)
+    for term in np.einsum("ik,kj->kij", x, w):
+        overflowed |= (total + term >= 4) | (total + term < -4)
+        total = np.clip(total + term, -4, 4 - 2**-5)
+    assert 0 < overflowed.mean() < 1
+
+    report = jax.jit(rd.report_matmuls(loss, recipe))({"w": W}, X)
+    found = report.rows[0].statistics
+    want = snr(X @ W, total), None, None, snr(X @ W, x @ w), snr(x @ w, total), overflowed.mean()
+    assert dataclasses.astuple(found["output"]) == pytest.approx(want, abs=1e-3)
+    assert found["input_grad"].sums_snr_db is None
+    assert f"w output {want[3]:.1f} {want[4]:.1f} {want[5]:.2%}" in " ".join(str(report).split())
+    watched = jax.jit(rd.watch_matmuls(loss, recipe))({"w": W}, X)[2]
+    assert watched.flat()["w/output/saturated"] == overflowed.mean()
+
+
 def test_saturated_and_flushed_shares_and_gradients_too_small_to_square():
     x = np.tile(np.float32([0, 0.1, -0.1, 0.1, 1, 1.8, 1.9, -3]), (4, 1))
     report = rd.report_matmuls(lambda p, x: 1e-30 * loss(p, x), "fixed4.2")({"w": W}, x)
     found = report.rows[0].statistics
     assert (found["input"].saturated, found["input"].flushed) == (2 / 8, 3 / 8)
-    assert dataclasses.astuple(found["input_grad/cotangent"]) == (0, 0, 1)
+    assert dataclasses.astuple(found["input_grad/cotangent"])[:3] == (0, 0, 1)
     assert "w input 12.0 25.00% 37.50%" in " ".join(str(report).split())
 
 
@@ -139,4 +195,4 @@ def test_mistakes_are_named():
     with pytest.raises(ValueError, match="both named 'hbfp8'"):
         rd.report_matmuls(loss, "fp8", compare=["hbfp8", rd.Recipe.hbfp(tile=8)])
     with pytest.raises(TypeError, match="outside jit"):
-        jax.jit(rd.report_matmuls(loss, "fp8"))({"w": W}, X)
+        jax.eval_shape(lambda *args: rd.report_matmuls(loss, RECIPE)(*args).rows, {"w": W}, X)

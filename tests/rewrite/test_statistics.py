@@ -265,3 +265,19 @@ def test_mistakes_are_named():
         watch(lambda p, x: x @ p["w"], RECIPE, {"w": W}, X)
     with pytest.raises(ValueError, match="no matmul"):
         watch(lambda p, x: jnp.sum(p["w"]), None, {"w": W}, X)
+
+
+def test_the_plot_has_layers_against_steps(tmp_path):
+    history = {10: planted(0, 1), 20: planted(0, 1e-7), 30: planted(1, 1e9)}
+    figure = rd.plot_statistics(history, tmp_path / "layers.png", figures=["flushed"])
+    assert (tmp_path / "layers.png").read_bytes().startswith(b"\x89PNG")
+    forward, input_grad = figure.axes[:2]
+    layers = [label.get_text() for label in forward.get_yticklabels()]
+    assert layers == [f"{site}@{layer}" for site in ("up", "down") for layer in range(LAYERS)]
+    flushed, faults = (mesh.get_array() for mesh in forward.collections)
+    assert np.argwhere(flushed > 0.5).tolist() == [[layers.index("down@2"), 1]]
+    assert not faults.count()
+    red = np.argwhere(input_grad.collections[1].get_array()).tolist()
+    assert [layers.index("up@2"), 2] in red and [layers.index("up@3"), 2] not in red
+    with pytest.raises(TypeError, match="not its flat dict"):
+        rd.plot_statistics([history[10].flat()])

@@ -1,215 +1,179 @@
-"""What recipes would do to the operands that each site sees in a float run of one batch."""
+"""What recipes would do to the operands that each site sees in a float run of one batch.
 
-import collections
+A trial is the site's own quantized product, watched as in a training step, beside the float one.
+"""
+
 import dataclasses
 import functools
-import math
-import threading
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.extend import core
 from jaxtyping import Array
 
-from roundel.arrays import grid, noise
-from roundel.arrays.quantize import Quantizer
-from roundel.ops.product import FORWARD, INPUT_GRAD, WEIGHT_GRAD, Bilinear, prepare
+from roundel.ops.product import FORWARD, INPUT_GRAD, WEIGHT_GRAD
 from roundel.ops.recipe import Pass, Recipe
-from roundel.rewrite import backward
-from roundel.rewrite.interpreter import Interpreter, Product
-from roundel.rewrite.plan import Plan
-from roundel.rewrite.sites import Site, as_float, is_plain_product
-from roundel.rewrite.tracing import Traced
+from roundel.ops.slots import Slot
+from roundel.rewrite import probes
+from roundel.rewrite.floating import FloatRun
+from roundel.rewrite.interpreter import Product
+from roundel.rewrite.matmuls import under
+from roundel.rewrite.sites import Site
+from roundel.rewrite.tallies import LENGTH, Tally, Watcher, tally
 
-RESULTS = ("output", "input_grad", "weight_grad")
-"""The name of each pass's result."""
-OPERANDS = (
-    ("input", "weight"),
-    ("input_grad/cotangent", "input_grad/weight"),
-    ("weight_grad/cotangent", "weight_grad/input"),
-)
+PLACES = LEFT, RIGHT, RESULT, FROM_OPERANDS, FROM_SUMS = range(5)
+"""A pass's tallies: its operands, its result's whole error, and with an accumulator, two parts."""
+Columns: TypeAlias = Mapping[int, Sequence[Recipe | None]]
+"""The recipes to try at each site, by its number."""
 
-
-@dataclasses.dataclass(frozen=True)
-class Statistics:
-    """How far an array is from its float self. A result is not rounded, so it has no shares."""
-
-    snr_db: float
-    """10 log10(sum x² / sum error²): infinite if nothing changed."""
-    saturated: float | None = None
-    """The share of values that lay outside the format's range."""
-    flushed: float | None = None
-    """The share of values that were not zero and became zero."""
+_EXACT = Recipe(Pass(None, "float32"))
+"""Rounds nothing, and sums in the order and at the precision that other recipes do."""
 
 
-class Tally:
-    """Sums for each (site number, column, array), over loop steps and shards."""
+class _Operands(NamedTuple):
+    """All that a trial needs, in float32."""
 
-    def __init__(self) -> None:
-        self._sums: dict[Any, dict[str, Any]] = collections.defaultdict(dict)
-        self._lock = threading.Lock()  # Each device calls back from its own thread.
-
-    def add(self, number: int, found: Sequence[dict[str, Any]]) -> None:
-        with self._lock:
-            for column, arrays in enumerate(found):
-                sums = self._sums[number, column]
-                for name, row in arrays.items():
-                    scale, signal, error, *counts = np.asarray(row, np.float64).tolist()
-                    row = np.array([signal * scale**2, error * scale**2, *counts])
-                    sums[name] = sums.get(name, 0) + row
-
-    def statistics(self, number: int, column: int) -> dict[str, Statistics]:
-        sums = self._sums[number, column]
-        order = [n for pair, last in zip(OPERANDS, RESULTS, strict=True) for n in (*pair, last)]
-        return {name: _statistics(name, *sums[name].tolist()) for name in order if name in sums}
+    lhs: Array
+    rhs: Array
+    key: Array
+    slot: Slot
 
 
 def measure(
-    traced: Traced,
-    plan: Plan,
-    recipes_at: Callable[[Site], tuple[Recipe | None, ...]],
-    key: Any,
-    gradients: bool,
-) -> Tally:
-    """Run the function once, and try each of a site's recipes on what passes through it."""
-    tally, listed = Tally(), {site.number for site in plan.sites}
+    run: FloatRun, columns: Columns, gradients: bool, slots: Mapping[int, Slot]
+) -> dict[Site, Array]:
+    """Tallies [*site.layers, column, pass, place, n], for each site that has a recipe to try.
+
+    `slots` has the state of any quantizers that need one.
+    """
+    sites = [site for site in run.plan.sites if any(columns[site.number])]
 
     def choose(site: Site) -> Product | None:
-        if not is_plain_product(site.eqn) or not any(recipes := recipes_at(site)):
-            return None
         # The products of a custom backward rule count towards the site that they serve.
-        owner = site if site.number in listed or site.origin is None else site.origin
-        record = functools.partial(jax.debug.callback, functools.partial(tally.add, owner.number))
-        return functools.partial(_watched, site, recipes, record)
+        owner = site if site.number in columns else site.origin
+        if owner is None or not any(recipes := columns.get(owner.number, ())):
+            return None
+        return functools.partial(_tried, site, recipes)
 
-    interpreter = Interpreter(choose, noise.key_words(key))
-    values = traced.values
-    trained = {
-        index: each.value
-        for index, each in enumerate(traced.inputs)
-        if each.name is not None and _is_float(each.value)
-    }
+    def first_result(weights: dict[int, Array], blanks: probes.Notes) -> Any:
+        watched = {
+            number: Slot(slots.get(number, Slot()).memories, blank, Watcher())
+            for number, blank in blanks.items()
+        }
+        return run.first_result(choose, watched, weights)
 
-    def first_result(trained: dict[int, Array]) -> list[Array]:
-        results = interpreter.run(plan, *(trained.get(i, x) for i, x in enumerate(values)))
-        return [x for x in map(jnp.asarray, results) if _is_float(x)][:1]
-
-    # Not under jit, so that sites of one shape share one compilation.
+    shape = 3, len(PLACES), LENGTH
+    blanks = {site.number: probes.blank(site, len(columns[site.number]), *shape) for site in sites}
     if gradients:
         try:
-            results, pull = jax.vjp(first_result, trained)
-            jax.block_until_ready(pull([_cotangent_for(x) for x in results]))
+            results, pull, notes = jax.vjp(first_result, run.weights, blanks, has_aux=True)
+            notes = jax.tree.map(jnp.add, notes, pull([_cotangent_for(x) for x in results])[1])
         except ValueError as error:
             error.add_note("To report on the forward pass alone, pass gradients=False.")
             raise
     else:
-        jax.block_until_ready(first_result(trained))
-    jax.effects_barrier()
-    return tally
+        notes = first_result(run.weights, blanks)[1]
+    return {site: probes.by_layer(site, notes[site.number]) for site in sites}
 
 
-def _watched(
+def _tried(
     site: Site,
     recipes: Sequence[Recipe | None],
-    record: Callable[..., None],
     lhs: Array,
     rhs: Array,
     key: Array,
-) -> Array:
-    result, operation = site.plain(lhs, rhs), site.operation
-    lhs, rhs = (as_float(jax.lax.stop_gradient(x)) for x in (lhs, rhs))
-    if site.stage != FORWARD:
-        record(
-            [_of_backward_site(site, recipe, lhs, rhs, key) if recipe else {} for recipe in recipes]
-        )
+    slot: Slot | None = None,
+) -> Any:
+    """The float product, and a note on what each recipe would have made of it."""
+    result = site.plain(lhs, rhs)
+    if slot is None:
         return result
+    operands = lax.stop_gradient(_Operands(*map(_widened, (lhs, rhs)), key, slot))
+    note = _trials(site, recipes, operands, None)
+    if site.stage != FORWARD or not jnp.issubdtype(result.dtype, jnp.floating):
+        return result, note
 
     @jax.custom_vjp
-    def tap(result: Array, *saved: Array) -> Array:
+    def tap(result: Array, probe: Array, operands: _Operands) -> Array:
         return result
 
-    def on_the_way_back(saved: Any, cotangent: Array) -> tuple[Any, ...]:
-        record([_backward(operation, r, *saved, as_float(cotangent)) if r else {} for r in recipes])
-        return cotangent, None, None, None
+    def on_the_way_back(operands: _Operands, cotangent: Array) -> tuple[Array, Array, None]:
+        return cotangent, _trials(site, recipes, operands, _widened(cotangent)), None
 
-    tap.defvjp(lambda result, *saved: (result, saved), on_the_way_back)
-    operands = site.ordered((lhs, rhs))
-    record([_forward(operation, r.forward, operands, operands, key) if r else {} for r in recipes])
-    return tap(result, *operands, key)
+    tap.defvjp(lambda result, probe, operands: (result, operands), on_the_way_back)
+    return tap(result, slot.probe, operands), note
 
 
-def _of_backward_site(
-    site: Site, recipe: Recipe, lhs: Array, rhs: Array, key: Array
-) -> dict[str, Array]:
-    *sources, spec = backward.restated(site, lhs, rhs, recipe, key)
-    found = _forward(site.operation, spec, site.ordered((lhs, rhs)), site.ordered(sources), key)
-    names = OPERANDS[site.stage][:: -1 if site.cotangent_side == site.weight_side else 1]
-    renamed = dict(zip((*OPERANDS[FORWARD], "output"), (*names, RESULTS[site.stage]), strict=True))
-    return {renamed[name]: sums for name, sums in found.items()}
+def _trials(
+    site: Site, recipes: Sequence[Recipe | None], operands: _Operands, cotangent: Array | None
+) -> Array:
+    """The tallies of the site's own pass, or given a cotangent, of its two backward ones."""
+    site, note = _in_float32(site), jnp.zeros_like(operands.slot.probe)
+    slot = dataclasses.replace(operands.slot, probe=note[0, :, : RESULT + 1])
+
+    def passes(recipe: Recipe, slot: Slot) -> tuple[dict[int, Array], Array | None]:
+        return _passes(site, recipe, operands._replace(slot=slot), cotangent)
+
+    exact = passes(_EXACT, Slot())[0]
+
+    def column(recipe: Recipe) -> Array:
+        results, watched = passes(recipe, slot)
+        assert watched is not None
+        has_sums = any(each.accumulator for each in recipe.passes)
+        in_float_sums = passes(_with_float_sums(recipe), Slot(slot.memories))[0] if has_sums else {}
+        rows = list(note[0])
+        for stage, result in results.items():
+            parts = list(note[0, stage, FROM_OPERANDS:])
+            if recipe.passes[stage].accumulator:
+                sums = Tally.of(tally(in_float_sums[stage], result))
+                seen = Tally.of(watched[stage, RESULT])
+                sums = sums._replace(bounded=seen.bounded, saturated=seen.saturated)
+                parts = [tally(exact[stage], in_float_sums[stage]), jnp.stack(sums)]
+            rows[stage] = jnp.stack([*watched[stage, :RESULT], tally(exact[stage], result), *parts])
+        return jnp.stack(rows)
+
+    return note + jnp.stack([column(recipe) if recipe else note[0] for recipe in recipes])
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _forward(
-    operation: Bilinear, spec: Pass, exact: Any, sources: Any, key: Array
-) -> dict[str, Array]:
-    return _one_pass(operation, FORWARD, spec, exact, sources, key)[1]
+def _passes(
+    site: Site, recipe: Recipe, operands: _Operands, cotangent: Array | None
+) -> tuple[dict[int, Array], Array | None]:
+    """The results by stage, and what the slot's watcher saw of them."""
+
+    def product(lhs: Array, rhs: Array, slot: Slot) -> tuple[Array, Array | None]:
+        found = under(recipe, site, lhs, rhs, operands.key, slot)
+        return found if slot.watcher else (found, None)
+
+    given = operands.lhs, operands.rhs, operands.slot
+    if cotangent is None:
+        result, note = product(*given)
+        return {site.stage: result}, note
+    *gradients, seen = jax.vjp(product, *given, has_aux=True)[1](cotangent)
+    return dict(zip((INPUT_GRAD, WEIGHT_GRAD), site.ordered(gradients), strict=True)), seen.probe
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _backward(
-    operation: Bilinear, recipe: Recipe, input: Array, weight: Array, key: Array, cotangent: Array
-) -> dict[str, Array]:
-    def run(stage: int, spec: Pass, exact: Any, copies: Any) -> Any:
-        choices = zip((spec.left, spec.right), exact, copies, strict=True)
-        sources = [copy if operand == "reuse" else x for operand, x, copy in choices]
-        return _one_pass(operation, stage, spec, exact, sources, key)
-
-    used_input, used_weight = prepare(operation, FORWARD, recipe.forward, (input, weight), key)
-    used, first = run(INPUT_GRAD, recipe.input_grad, (cotangent, weight), (None, used_weight))
-    _, second = run(WEIGHT_GRAD, recipe.weight_grad, (cotangent, input), (used[0], used_input))
-    return first | second
+def _with_float_sums(recipe: Recipe) -> Recipe:
+    if not recipe.quantizers:
+        return _EXACT
+    first, second, third = (dataclasses.replace(each, accumulator=None) for each in recipe.passes)
+    return dataclasses.replace(recipe, forward=first, input_grad=second, weight_grad=third)
 
 
-def _one_pass(
-    operation: Bilinear, stage: int, spec: Pass, exact: Any, sources: Any, key: Array
-) -> tuple[list[Array], dict[str, Array]]:
-    """The operands as a pass uses them, and the sums for each that it rounds and for its result."""
-    sides = zip(OPERANDS[stage], (spec.left, spec.right), strict=True)
-    names = [name for name, operand in sides if isinstance(operand, Quantizer)]
-    found = {}
-
-    def watch(quantizer: Quantizer, x: Array, key: Array | None) -> Array:
-        format, axis = quantizer.format, quantizer.axis
-        elements, scales, saturated = grid.snap(x, format, quantizer.rounding, key, axis)
-        rounded = grid.values_of(elements, scales, format, axis, x.dtype)
-        found[names.pop(0)] = _sums(x, rounded, saturated)
-        return rounded
-
-    used = prepare(operation, stage, spec, sources, key, watch)
-    want, got = (
-        operation.compute(stage, *(x.astype(jnp.float32) for x in pair)) for pair in (exact, used)
-    )
-    return used, {**found, RESULTS[stage]: _sums(want, got, False)}
+def _in_float32(site: Site) -> Site:
+    """The site with a float32 result, so that rounding to the model's dtype adds no error."""
+    result = core.Var(site.eqn.outvars[0].aval.update(dtype=np.dtype("float32")))
+    params = dict(site.eqn.params)
+    if "preferred_element_type" in params:
+        params["preferred_element_type"] = None
+    return dataclasses.replace(site, eqn=site.eqn.replace(outvars=[result], params=params))
 
 
-def _sums(x: Array, rounded: Array, saturated: Any) -> Array:
-    # The squares of small gradients would underflow unscaled.
-    scale = jnp.max(jnp.abs(x), initial=2.0**-100)
-    signal, error = (jnp.square(each / scale).sum() for each in (x, rounded - x))
-    counts = (jnp.sum(mask, dtype=jnp.float32) for mask in (saturated, (x != 0) & (rounded == 0)))
-    return jnp.stack([scale, signal, error, *counts, jnp.float32(x.size)])
-
-
-def _statistics(
-    name: str, signal: float, error: float, saturated: float, flushed: float, count: float
-) -> Statistics:
-    with np.errstate(divide="ignore", invalid="ignore"):
-        snr = math.inf if error == 0 else float(10 * np.log10(signal / error))
-    if name in RESULTS:
-        return Statistics(snr)
-    return Statistics(snr, saturated / max(count, 1), flushed / max(count, 1))
+def _widened(x: Array) -> Array:
+    return x.astype(jnp.float32)
 
 
 def _cotangent_for(result: Array) -> Array:
@@ -218,7 +182,3 @@ def _cotangent_for(result: Array) -> Array:
         return jnp.ones_like(result)
     values = np.random.default_rng(0).standard_normal(result.shape) / max(result.size, 1)
     return jnp.zeros_like(result) + values.astype(result.dtype)
-
-
-def _is_float(x: Any) -> bool:
-    return jnp.issubdtype(x.dtype, jnp.floating)

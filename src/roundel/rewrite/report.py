@@ -1,29 +1,61 @@
 """A list of a function's products, with what each recipe does to them."""
 
 import dataclasses
+import functools
+import math
 import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
 
 from roundel.ops.names import as_recipe
 from roundel.ops.product import FORWARD
 from roundel.ops.recipe import Recipe
+from roundel.ops.slots import Slot
 from roundel.rewrite import choices, display
-from roundel.rewrite.measuring import RESULTS, Statistics, Tally, measure
-from roundel.rewrite.plan import plan_of
+from roundel.rewrite.floating import FloatRun, checked_plan, compiled
+from roundel.rewrite.measuring import FROM_OPERANDS, FROM_SUMS, RESULT, measure
+from roundel.rewrite.plan import CUSTOM_CALLS
 from roundel.rewrite.signatures import with_rounding_key
 from roundel.rewrite.sites import Site
+from roundel.rewrite.state import QuantizerState, slots_of
+from roundel.rewrite.statistics import ARRAYS, RESULTS, Figures
+from roundel.rewrite.tallies import Tally, pooled
 from roundel.rewrite.tracing import trace
+from roundel.rules import Rules
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
 @dataclasses.dataclass(frozen=True)
+class Statistics:
+    """How far an array is from its float self.
+
+    Attributes:
+      snr_db: 10 log10(sum x² / sum error²), which is infinite if nothing changed.
+      saturated: of an operand, the share of values that lay outside the format's range.
+      flushed: of an operand, the share of values that were not zero and became zero.
+      operands_snr_db: of a result with an accumulator, what `snr_db` would be with float32 sums.
+      sums_snr_db: the accumulator's result, against float32 sums of the same rounded operands.
+      overflowed: the share of sums that left the accumulator's range at any step.
+    """
+
+    snr_db: float
+    saturated: float | None = None
+    flushed: float | None = None
+    operands_snr_db: float | None = None
+    sums_snr_db: float | None = None
+    overflowed: float | None = None
+
+
+@dataclasses.dataclass(frozen=True)
 class Row:
-    """One site.
+    """One site, or one layer of it.
 
     Attributes:
       path: what rules match: its weight's path, or its scope and "activations".
@@ -36,6 +68,8 @@ class Row:
       share: of all sites' FLOPs.
       statistics: given a batch, for each operand that the recipe rounds and each pass's result.
       compared: the same, by name, for each recipe in `compare`.
+      label: a pattern that selects just this site or layer.
+      layers: in a scan over stacked weights, a row for each layer. The site's own row pools them.
     """
 
     path: str
@@ -48,27 +82,82 @@ class Row:
     share: float
     statistics: dict[str, Statistics]
     compared: dict[str, dict[str, Statistics]]
+    label: str
+    layers: "tuple[Row, ...]"
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
+class _Entry(NamedTuple):
+    """All of a row that is known without data."""
+
+    number: int
+    path: str
+    label: str
+    kind: str
+    shapes: tuple[tuple[int, ...], ...]
+    repeats: int
+    flops: int
+    recipe: str
+    quantized: bool
+    layers: "tuple[_Entry, ...]"
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Report:
-    """What `report_matmuls` found. Print it for a table."""
+    """What `report_matmuls` found. Print it for a table. It is a pytree, so `jit` can return it."""
 
-    rows: tuple[Row, ...]
+    _tallies: dict[int, tuple[Array, Array]]
+    """For each layer of each site that was measured, and for all its layers together."""
+    _entries: tuple[_Entry, ...] = dataclasses.field(metadata={"static": True})
+    _compared: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+
+    @functools.cached_property
+    def rows(self) -> tuple[Row, ...]:
+        """One for each site, in the function's order."""
+        if self._is_traced:
+            raise TypeError("A report's rows hold numbers, so read them outside jit.")
+        tallies, total = jax.device_get(self._tallies), sum(each.flops for each in self._entries)
+
+        def row(entry: _Entry, found: np.ndarray | None, by_layer: Sequence[Any]) -> Row:
+            own, *others = [{}] * (1 + len(self._compared)) if found is None else map(_named, found)
+            known = {name: x for name, x in entry._asdict().items() if name != "number"}
+            known["layers"] = tuple(map(row, entry.layers, by_layer, [()] * len(entry.layers)))
+            compared = dict(zip(self._compared, others, strict=True))
+            return Row(
+                **known, share=entry.flops / max(total, 1), statistics=own, compared=compared
+            )
+
+        def site_row(entry: _Entry) -> Row:
+            if entry.number not in tallies:
+                return row(entry, None, [None] * len(entry.layers))
+            by_layer, whole = tallies[entry.number]
+            return row(entry, whole, list(by_layer.reshape(-1, *whole.shape)))
+
+        return tuple(map(site_row, self._entries))
 
     @property
     def quantized_share(self) -> float:
         """The share of the FLOPs that is quantized."""
-        return sum(row.share for row in self.rows if row.quantized)
+        layers = (layer for row in self.rows for layer in row.layers or [row])
+        return sum(layer.share for layer in layers if layer.quantized)
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
-        """A map of each product's signal-to-noise ratio, sites against recipes; saved to `path`."""
+        """A map of each result's signal-to-noise ratio, layers against recipes; saved to `path`."""
         figure = display.plot(self.rows)
         if path is not None:
             figure.savefig(path, dpi=120)
         return figure
 
+    @property
+    def _is_traced(self) -> bool:
+        return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(self._tallies))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Report) and self.rows == other.rows
+
     def __repr__(self) -> str:
+        if self._is_traced:
+            return f"Report({len(self._entries)} sites, traced)"
         total = sum(row.flops for row in self.rows)
         sites = f"{len(self.rows)} site{'s' * (len(self.rows) != 1)}"
         summary = f"{sites}, {total:,} FLOPs, {self.quantized_share:.1%} quantized"
@@ -86,7 +175,8 @@ def report_matmuls(
 
     Called with a `jax.ShapeDtypeStruct` for the batch, it lists the sites and runs nothing. Called
     with arrays, it runs `fn` once in float and measures each site on the operands that it sees, so
-    no site's figures hold the errors of another. nnx objects are left as they were.
+    no site's figures hold the errors of another. nnx objects are left as they were. Rules whose
+    quantizers have state need a `quantizer_state`.
 
     Args:
       fn, recipe_or_rules: as for `quantize_matmuls`.
@@ -106,44 +196,86 @@ def report_matmuls(
     rules = choices.recipe_rules(recipe_or_rules)
     others = _by_name([compare] if isinstance(compare, str | Recipe) else compare)
 
-    def recipes_at(site: Site) -> tuple[Recipe | None, ...]:
-        tried = (None if choices.refusal(r, site) else r for r in others.values())
-        return choices.decide(rules, site).recipe, *(choices.adapt(r, site).recipe for r in tried)
-
-    def report(params: Any, args: Any, kwargs: Any, rounding_key: Any) -> Report:
+    def report(
+        params: Any, args: Any, kwargs: Any, rounding_key: Any, state: QuantizerState | None
+    ) -> Report:
         traced = trace(fn, params, args, kwargs)
-        plan = plan_of(traced)
-        choices.check(rules, plan.sites, plan.rule_sites)
-        choices.warn_of_closures(rules, traced, plan.sites)
-        if any(isinstance(x, jax.core.Tracer) for x in [*traced.values, *plan.consts]):
-            raise TypeError("A report holds numbers, so make it outside jit, grad and vmap.")
+        plan = checked_plan(rules, traced)
+        tallies = {}
         if not any(isinstance(x, jax.ShapeDtypeStruct) for x in traced.values):
-            key = jax.random.key(0) if rounding_key is None else rounding_key
-            tally = measure(traced, plan, recipes_at, key, gradients)
+            run = FloatRun.of(traced, plan, rounding_key)
+            slots = slots_of(state, [rules], plan.sites)
+            tallies = _measured(run, rules, list(others.values()), gradients, slots)
         elif others:
             raise ValueError("Recipes are compared on data. Pass arrays, not only their shapes.")
-        else:
-            tally = Tally()
-        total = max(1, sum(site.flops for site in plan.all_sites))
+        entries = tuple(_entry(rules, site) for site in plan.all_sites)
+        return Report(tallies, entries, tuple(others))
 
-        def row(site: Site) -> Row:
-            decision = choices.decide(rules, site)
-            return Row(
-                path=site.path,
-                kind=site.eqn.primitive.name if site.stage == FORWARD else RESULTS[site.stage],
-                shapes=site.shapes,
-                repeats=site.repeats,
-                recipe=decision.label,
-                quantized=decision.quantized,
-                flops=site.flops,
-                share=site.flops / total,
-                statistics=tally.statistics(site.number, 0),
-                compared={n: tally.statistics(site.number, i) for i, n in enumerate(others, 1)},
-            )
+    return with_rounding_key(fn, report, "quantizer_state")
 
-        return Report(tuple(map(row, plan.all_sites)))
 
-    return with_rounding_key(fn, report)
+def _measured(
+    run: FloatRun,
+    rules: Rules[Recipe | None],
+    others: Sequence[Recipe],
+    gradients: bool,
+    slots: dict[int, Slot],
+) -> dict[int, tuple[Array, Array]]:
+    """Tallies with a column for the rules and one for each other recipe: by layer, and pooled."""
+    decided = {site: choices.decide(rules, site) for site in run.plan.sites}
+
+    def recipes_at(site: Site) -> list[Recipe | None]:
+        tried = (None if choices.refusal(recipe, site) else recipe for recipe in others)
+        decisions = [*decided[site].decisions, *(choices.adapt(each, site) for each in tried)]
+        return [decision.recipe for decision in decisions]
+
+    def by_layer_and_pooled(site: Site, found: Array) -> tuple[Array, Array]:
+        # Where layers differ, each has tried every layer's recipe, and keeps its own.
+        if isinstance(decision := decided[site], choices.ByLayer):
+            rest = np.arange(len(others)) + len(decision.decisions)
+            kept = np.stack(np.broadcast_arrays(decision.table, *rest), -1)
+            found = jnp.take_along_axis(found, kept[..., None, None, None], kept.ndim - 1)
+        return found, pooled(found, tuple(range(len(site.layers))))
+
+    def work(run: FloatRun, slots: dict[int, Slot]) -> dict[int, tuple[Array, Array]]:
+        found = measure(run, {site.number: recipes_at(site) for site in decided}, gradients, slots)
+        return {site.number: by_layer_and_pooled(site, x) for site, x in found.items()}
+
+    # Without jit, sites of one shape share a compilation, but a loop is compiled at each call.
+    inlined = ("jit", "closed_call", "call", *CUSTOM_CALLS)
+    if all(each.eqn.primitive.name in inlined for each in run.plan.containers()):
+        return work(run, slots)
+    return compiled(work, run, slots)(run, slots)
+
+
+def _entry(rules: Rules[Recipe | None], site: Site) -> _Entry:
+    kind = site.eqn.primitive.name if site.stage == FORWARD else RESULTS[site.stage]
+
+    def entry(layer: tuple[int, ...] | None, parts: int, layers: tuple[_Entry, ...]) -> _Entry:
+        decision = choices.decide(rules, site, layer)
+        names = site.number, site.path, site.pattern(layer or ()), kind
+        sizes = site.shapes, site.repeats // parts, site.flops // parts
+        return _Entry(*names, *sizes, decision.label, bool(decision.quantized), layers)
+
+    indices = np.ndindex(site.layers) if site.layers else ()
+    return entry(None, 1, tuple(entry(each, math.prod(site.layers), ()) for each in indices))
+
+
+def _named(tallies: np.ndarray) -> dict[str, Statistics]:
+    """From one recipe's tallies [pass, place, n], each array that was rounded or computed."""
+    figures = Figures(*(each.tolist() for each in Figures.of(tallies)))
+    is_measured, named = Tally.of(tallies).compared > 0, {}
+    for stage, names in enumerate(ARRAYS):
+        snr_db, saturated = figures.snr_db[stage], figures.saturated[stage]
+        for place, name in enumerate(names):
+            if not is_measured[stage, place]:
+                continue
+            named[name] = Statistics(snr_db[place], saturated[place], figures.flushed[stage][place])
+            if place == RESULT:
+                parts = snr_db[FROM_OPERANDS], snr_db[FROM_SUMS], saturated[FROM_SUMS]
+                parts = parts if is_measured[stage, FROM_SUMS] else (None, None, None)
+                named[name] = Statistics(snr_db[place], None, None, *parts)
+    return named
 
 
 def _by_name(recipes: Sequence[Recipe | str]) -> dict[str, Recipe]:

@@ -20,6 +20,7 @@ ARRAYS = (
     ("weight_grad/cotangent", "weight_grad/input", "weight_grad"),
 )
 """For each pass, the names of its left operand, its right one and its result."""
+RESULTS = tuple(names[-1] for names in ARRAYS)
 _NAMES = [name for names in ARRAYS for name in names]
 
 
@@ -173,6 +174,10 @@ class StepStatistics:
         badness = figures.badness(figure)
         places = np.where(np.isnan(badness), -np.inf, badness.clip(np.finfo("f").min)).argmax(-1)
         return np.take_along_axis(getattr(figures, figure), places[..., None], -1)[..., 0]
+
+    def broken_passes(self) -> Bool[np.ndarray, "layer 3"]:
+        """Whether any of each pass's arrays held a value that is not finite."""
+        return np.asarray(Tally.of(self._on_host().tallies).is_broken).any(-1)
 
     def __repr__(self) -> str:
         if not isinstance(self.first, jax.Array | np.ndarray | np.generic) or not self._is_one:

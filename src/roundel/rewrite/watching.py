@@ -46,7 +46,8 @@ def watch_matmuls(
       weights, and by that state.
 
     >>> step = watch_matmuls(lambda params, x: jnp.sum(x @ params["w"]), "fixed4.2")
-    >>> loss, gradient, statistics = step({"w": jnp.ones((4, 1))}, jnp.array([[0.1, 0.5, 1, 9]]))
+    >>> x = jnp.array([[0.1, 0.5, 1, 9]])
+    >>> loss, gradient, statistics = jax.jit(step)({"w": jnp.ones((4, 1))}, x)
     >>> found = statistics["w", "input"]
     >>> float(found.amax), float(found.saturated), float(found.flushed)
     (9.0, 0.25, 0.25)

@@ -1,0 +1,61 @@
+"""Spending a budget of wide FLOPs on the passes that suffer most, and the recipes that result."""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+
+from roundel.ops.product import FORWARD, INPUT_GRAD, WEIGHT_GRAD
+from roundel.ops.recipe import Operand, Pass, Recipe
+
+PASSES = ("forward", "input_grad", "weight_grad")
+"""The fields of a recipe, in the order of the stages."""
+_REUSED = {
+    (INPUT_GRAD, "right"): (FORWARD, "right"),
+    (WEIGHT_GRAD, "left"): (INPUT_GRAD, "left"),
+    (WEIGHT_GRAD, "right"): (FORWARD, "left"),
+}
+"""Whose copy an operand takes when it says "reuse"."""
+
+
+def worth_widening(harms: Sequence[float], costs: Sequence[float], allowance: float) -> list[bool]:
+    """Of passes in the order of their merit, each that does harm and still fits."""
+    chosen = []
+    for harm, cost in zip(harms, costs, strict=True):
+        chosen.append(harm > 0 and cost <= allowance)
+        allowance -= cost * chosen[-1]
+    return chosen
+
+
+def mixed(narrow: Recipe, wide: Recipe | None, wide_stages: Collection[int]) -> Recipe | None:
+    """The recipe with these passes from `wide`, or in float if that is None, and the rest narrow.
+
+    >>> print(mixed(Recipe.mxfp4(), Recipe.mxfp8(), [FORWARD]))
+    mxfp4, forward in mxfp8
+    """
+    if len(wide_stages) in (0, len(PASSES)):
+        return wide if wide_stages else narrow
+    sources = [wide if stage in wide_stages else narrow for stage in range(len(PASSES))]
+
+    def operand(source: Recipe, stage: int, side: str) -> Operand:
+        if (own := getattr(source.passes[stage], side)) != "reuse":
+            return own  # type: ignore[no-any-return]
+        earlier, its_side = _REUSED[stage, side]
+        if sources[earlier] is source:
+            return "reuse"
+        # The earlier pass now makes the other recipe's copy, so this one rounds for itself. It
+        # cannot do that with a quantizer that masks its gradient, as a learned step does.
+        quantizer: Operand = getattr(source.passes[earlier], its_side)
+        return None if getattr(quantizer, "gradient", None) == "masked" else quantizer
+
+    def one_pass(stage: int) -> Pass:
+        if (source := sources[stage]) is None:
+            return Pass(None, None)
+        left, right = (operand(source, stage, side) for side in ("left", "right"))
+        spec, first = source.passes[stage], sources[FORWARD]
+        requantize = spec.requantize and not (first and first.forward.hadamard)
+        return dataclasses.replace(spec, left=left, right=right, requantize=requantize)
+
+    passes = {name: one_pass(stage) for stage, name in enumerate(PASSES)}
+    if all(each.is_exact for each in passes.values()):
+        return None
+    widened = " and ".join(PASSES[stage] for stage in sorted(wide_stages))
+    return dataclasses.replace(narrow, **passes, name=f"{narrow}, {widened} in {wide or 'float'}")

@@ -47,6 +47,7 @@ from roundel.rewrite.matmuls import quantize_matmuls
 from roundel.rewrite.plots import plot_statistics
 from roundel.rewrite.ranking import rank_matmuls
 from roundel.rewrite.report import report_matmuls
+from roundel.rewrite.stacks import stacked_axes
 from roundel.rewrite.state import QuantizerState, init_quantizers
 from roundel.rewrite.watching import watch_matmuls
 from roundel.rounding import down, nearest, nearest_away, stochastic, toward_zero
@@ -138,6 +139,7 @@ __all__ = [
     "sgd",
     "shadow",
     "sign_sgd",
+    "stacked_axes",
     "static_loss_scale",
     "stochastic",
     "toward_zero",

@@ -152,7 +152,6 @@ def custom_batched(w, x):
 
 
 OBSTACLES = {
-    "ragged_dot_general": lambda w, x: lax.ragged_dot(x, w[None], jnp.array([4])),
     "custom_linear_solve": jnp.linalg.solve,
     "custom_vmap_call": custom_batched,
     "complex64": lambda w, x: ((1j * x) @ w).imag,

@@ -20,7 +20,7 @@ from roundel.ops.recipe import Operand, Pass, Recipe
 from roundel.ops.slots import Slot
 from roundel.rewrite import probes
 from roundel.rewrite.origins import Flow, Origin, is_weight, shape_of
-from roundel.rewrite.sites import RECOMPUTED, Site, as_float, scopes_in
+from roundel.rewrite.sites import RECOMPUTED, Site, as_float, is_ragged, scopes_in
 
 
 def recognise(
@@ -42,10 +42,12 @@ def recognise(
     shapes = [shape_of(var) for var in (*site.eqn.invars, *site.eqn.outvars)]
     if in_rule:
         other = 1 - origins.index(Flow.COTANGENT)
-    elif any(map(is_weight, origins)):
+    elif any(map(is_weight, origins[:2])):
         other = int(is_weight(origins[1]))
     elif convolves:
         other = int(shapes[2] != origin.shapes[1])
+    elif is_ragged(site.eqn):  # Here JAX puts the input before the cotangent.
+        other = int(len(shapes[1]) > len(shapes[0]))
     else:  # JAX puts the cotangent first; a rule that a person wrote may not.
         other = int(shapes[0] == origin.shapes[2] or shapes[1] != origin.shapes[2])
     if origin.weight:

@@ -8,17 +8,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from roundel.arrays.quantize import Quantizer
+from roundel.arrays.quantize import Quantizer, as_quantizer
+from roundel.formats.base import Format
 from roundel.ops.conv import Convolution
-from roundel.ops.names import as_recipe
+from roundel.ops.names import as_recipe, parse_recipe
 from roundel.ops.phases import RecipeOrRules as RecipeOrRules
 from roundel.ops.product import FORWARD
 from roundel.ops.recipe import Pass, Recipe
+from roundel.ops.values import ForValue
 from roundel.rewrite import patterns
 from roundel.rewrite.plan import closure_sites, is_quantized_already
 from roundel.rewrite.sites import Site
 from roundel.rewrite.tracing import Traced
-from roundel.rules import Rules, as_rules, shadowed_error, uncovered_error
+from roundel.rules import Pattern, Rules, as_rules, shadowed_error, uncovered_error
 
 
 class Decision(NamedTuple):
@@ -62,7 +64,15 @@ class ByLayer:
 
 
 def recipe_rules(recipe_or_rules: RecipeOrRules) -> Rules[Recipe | None]:
-    return as_rules(recipe_or_rules).map(lambda value: None if value is None else as_recipe(value))
+    """Rules with a `Recipe` or None for each pattern."""
+
+    def read(pattern: Pattern, value: object) -> Recipe | None:
+        # "*" is for whole products, which take recipes.
+        if pattern != "*" and (isinstance(value, Format) or callable(value)):
+            return ForValue.of(as_quantizer(value))
+        return None if value is None else as_recipe(value)  # type: ignore[arg-type]
+
+    return Rules([(p, read(p, value)) for p, value in as_rules(recipe_or_rules).pairs])
 
 
 def check(
@@ -93,8 +103,8 @@ def _check_patterns(rules: Rules[Recipe | None], sites: Sequence[Site]) -> None:
         # The first layer may be the last too, or have a rule of its own.
         if pattern not in patterns.ENDS:
             raise shadowed_error(pattern)
-    uncovered = [site.path for site, own in zip(sites, winners, strict=True) if (own < 0).any()]
-    if uncovered:
+    missed = (site for site, own in zip(sites, winners, strict=True) if (own < 0).any())
+    if uncovered := [site.path for site in missed if not site.is_mark]:
         raise uncovered_error(list(dict.fromkeys(uncovered)))
     for pattern, _ in rules.pairs:
         if patterns.means_weight_by_mistake(pattern, sites):
@@ -140,7 +150,8 @@ def decide(
 ) -> Decision | ByLayer:
     """What the rules say of a site, or of one `layer`: an index for each of `site.layers`."""
     winners = _winners(rules, site)
-    if (winners < 0).any():  # Only a product in a custom rule is first seen this late.
+    # Only a product in a custom rule is first seen this late.
+    if (winners < 0).any() and not site.is_mark:
         raise ValueError(
             f"No rule covers {site.path!r}, a product in a custom derivative. End the rules with a "
             'pattern for the rest, such as ("*", None).'
@@ -173,6 +184,8 @@ def _winners(rules: Rules[Recipe | None], site: Site) -> np.ndarray:
 
 def _decision(rules: Rules[Recipe | None], site: Site, winners: np.ndarray) -> Decision:
     """For one layer, from the rule that decides each [name, operand]."""
+    if site.is_mark:
+        return _for_mark(site, rules.pairs[winners.item()][1] if winners.item() >= 0 else None)
     recipes, *others = [[rules.pairs[index][1] for index in row] for row in winners]
     if any(other != recipes for other in others) and not is_quantized_already(site.eqn):
         raise ValueError(
@@ -184,13 +197,51 @@ def _decision(rules: Rules[Recipe | None], site: Site, winners: np.ndarray) -> D
         patterns.names_operand(rules.pairs[index][0], site, role)
         for index, role in zip(winners[0], roles, strict=True)
     ]
+    for recipe, is_named in zip(recipes, named, strict=True):
+        if isinstance(recipe, ForValue):
+            _check_for_operand(recipe, site, is_named)
     if not any(named) and recipes[0] == recipes[-1]:
         return adapt(recipes[0], site)
     # Keys and values stand where weights do, but only a rule that names them says they are.
     for side, recipe in enumerate(recipes):
-        if recipe is not None and _needs_a_weight(recipe) and not (named[side] or site.weight):
+        is_for_weights = recipe is not None and (recipe.needs_weight or _needs_a_weight(recipe))
+        if is_for_weights and not (named[side] or site.weight):
             recipes[side] = None
     return adapt(_by_operand(site, *recipes), site, as_weight=True)
+
+
+def _for_mark(mark: Site, recipe: Recipe | None) -> Decision:
+    """A marked value takes a quantizer, or a format's name."""
+    if recipe is None:
+        return Decision(None, "float: as it is", False)
+    if not isinstance(recipe, ForValue):
+        try:
+            is_name = recipe == parse_recipe(recipe.name)
+            recipe = ForValue.of(Quantizer(recipe.name)) if is_name else None
+        except ValueError:
+            recipe = None
+    if recipe is None:
+        raise ValueError(
+            f"{mark.label} is one value, and its rule has a recipe, which is for products. Give "
+            "it a format's name or a Quantizer, such as Quantizer('mxfp8', gradient='mxfp8')."
+        )
+    if mark.obstacle:
+        raise ValueError(f"{mark.label} is {mark.obstacle}, which cannot be quantized.")
+    return Decision(recipe.times_one(), recipe.name, True)
+
+
+def _check_for_operand(recipe: ForValue, site: Site, is_named: bool) -> None:
+    if not is_named:
+        raise TypeError(
+            f"The product at {site.path} needs a Recipe, such as Recipe.uniform(format) or "
+            f"'weights:FORMAT', and not the quantizer {recipe}. That is for an operand of "
+            "attention, or for a marked value: write 'NAME (value)' if a weight has its name."
+        )
+    if recipe.axis != -1 or recipe.input_grad.left is not None:
+        raise ValueError(
+            f"The product at {site.path} chooses its operands' axes, and its recipe rounds the "
+            "gradients. Leave the quantizer's axis and gradient at their defaults."
+        )
 
 
 def _by_operand(site: Site, of_input: Recipe | None, of_weight: Recipe | None) -> Recipe | None:

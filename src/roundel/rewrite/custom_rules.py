@@ -42,18 +42,19 @@ def call_with_rules(
 ) -> tuple[list[Any], Notes]:
     """Call `original` with its products replaced. `run(plan, key, slots, *args)` evaluates a plan.
 
-    The notes of the backward rule's products leave as the cotangents of their origins' probes.
+    `key` is any pytree of integers. The notes of the backward rule's products leave as the
+    cotangents of their origins' probes.
     """
     # Far from the numbers of the function's own sites, and from those of other rules.
     spare = (container.first_number + 1) * 0x9E3779B1
-    owners = {site.number: site for site in container.sites if site.number in slots}
+    owners = {site.number: site for site in container.sites_and_marks if site.number in slots}
 
     @jax.custom_vjp
     def call(key: Any, slots: dict[int, Slot], *args: Any) -> tuple[list[Any], Notes]:
         return run(container.plans[0], key, slots, *args)
 
     def run_rule(plan: Plan, key: Any, slots: Any, *args: Any) -> tuple[list[Any], Notes]:
-        lent = probes.Loan(slots, owners, plan.sites, len(container.context.loops))
+        lent = probes.Loan(slots, owners, plan.sites_and_marks, len(container.context.loops))
         results, notes = run(plan, key, lent.slots, *args)
         return results, lent.returned(notes)
 
@@ -69,7 +70,8 @@ def call_with_rules(
 
         jaxpr, (results, pullback) = jax.make_jaxpr(linearised, return_shape=True)(*args)
         # With the same numbers, the value has the same noise with and without a gradient.
-        planner = Planner([site.number for site in container.sites], spare)
+        numbers = [site.number for site in container.sites]
+        planner = Planner(numbers, spare, known_marks=container.plans[0].marks)
         plan = planner.plan(jaxpr, container.origins, container.context)
         (outputs, notes), count = run_rule(plan, key, slots, *args), len(results)
         known = _Known(perturbed, jax.tree.structure(pullback), plan.results[count:], plan.sites)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
     from roundel.rewrite.report import Row, Statistics
 
-_SIGNS = {"dot_general": "@", "conv_general_dilated": "*"}
+_SIGNS = {"dot_general": "@", "ragged_dot_general": "@", "conv_general_dilated": "*"}
 _TITLES = dict(zip(RESULTS, ("output", "input gradient", "weight gradient"), strict=True))
 
 
@@ -110,7 +110,8 @@ def _layers(rows: Sequence["Row"]) -> list["Row"]:
 def _product(row: "Row") -> str:
     input, weight = (f"[{','.join(map(str, shape))}]" for shape in row.shapes[:2])
     sign = "@" if row.kind in RESULTS else _SIGNS.get(row.kind, row.kind)
-    return f"{input} {sign} {weight}" + (f", {row.repeats} times" if row.repeats != 1 else "")
+    shown = input if row.kind == "name" else f"{input} {sign} {weight}"  # A marked value.
+    return shown + (f", {row.repeats} times" if row.repeats != 1 else "")
 
 
 def _result(found: dict[str, "Statistics"]) -> "Statistics | None":

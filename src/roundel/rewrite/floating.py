@@ -58,7 +58,7 @@ class FloatRun:
 def checked_plan(rules: Rules[Recipe | None], traced: Traced) -> Plan:
     """The plan of a call, which is refused wherever `quantize_matmuls` would refuse it."""
     plan = plan_of(traced)
-    choices.check(rules, plan.sites, plan.rule_sites)
+    choices.check(rules, plan.sites_and_marks, plan.rule_sites)
     choices.warn_of_closures(rules, traced, plan.sites)
     return plan
 

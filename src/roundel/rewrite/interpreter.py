@@ -4,10 +4,11 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend import core, source_info_util
 from jaxtyping import Array
@@ -18,13 +19,26 @@ from roundel.rewrite import probes
 from roundel.rewrite.custom_rules import call_with_rules
 from roundel.rewrite.plan import CUSTOM_CALLS, Container, Plan, scan_counts
 from roundel.rewrite.probes import Notes
-from roundel.rewrite.sites import Site
+from roundel.rewrite.sites import Site, is_ragged
 from roundel.rewrite.tallies import merged, pooled
 
 Product: TypeAlias = Callable[..., Any]
 """(lhs, rhs, key) -> result. The key differs by site, loop step and shard. A site that has a slot
 gets it as a fourth argument. If that has a watcher, the product gives (result, note)."""
-Choice: TypeAlias = Callable[[Site], Product | None]
+
+
+class PerLayer(NamedTuple):
+    """The products of a site in a scan, of which each layer runs one."""
+
+    products: Sequence[Product]
+    table: np.ndarray
+    """Each layer's place in `products`."""
+
+    def at(self, layer: Sequence[Array]) -> Product:
+        return functools.partial(lax.switch, jnp.asarray(self.table)[*layer], self.products)
+
+
+Choice: TypeAlias = Callable[[Site], Product | PerLayer | None]
 """What computes a site, or None to leave it as it is."""
 
 _SITE_MARK = 2**31  # Keeps the numbers of sites apart from those of steps and shards.
@@ -42,6 +56,8 @@ class Interpreter:
     """For any site's number. Their arrays have the leading axes `site.loops`, which scans slice."""
     notes: Notes = dataclasses.field(default_factory=dict)
     """What the watched products that have run so far gave beside their results."""
+    steps: tuple[Array, ...] = ()
+    """The present step of each enclosing scan."""
 
     def noting(self, plan: Plan, *args: Any) -> tuple[list[Any], Notes]:
         """`run`, with a note for each of the plan's watched sites: zeros if it did not run."""
@@ -66,23 +82,29 @@ class Interpreter:
                 del values[var]
         return read(jaxpr.outvars)
 
-    def _with_key(self, key: Array | None) -> "Interpreter":
-        return dataclasses.replace(self, key=key)
-
     def _with_slots(self, slots: Mapping[int, Slot]) -> "Interpreter":
         return dataclasses.replace(self, slots=slots)
 
     def _slots_in(self, part: Plan | Container) -> dict[int, Slot]:
-        return {s.number: self.slots[s.number] for s in part.sites if s.number in self.slots}
+        return {
+            s.number: self.slots[s.number] for s in part.sites_and_marks if s.number in self.slots
+        }
 
     def _at_step(self, step: Array) -> "Interpreter":
-        return self if self.key is None else self._with_key(noise.fold(self.key, step))
+        return (
+            self if self.key is None else dataclasses.replace(self, key=noise.fold(self.key, step))
+        )
 
     def _equation(
         self, eqn: core.JaxprEqn, step: Site | Container | None, args: list[Any]
     ) -> Sequence[Any]:
+        if isinstance(step, Site) and is_ragged(eqn):
+            step = dataclasses.replace(step, group_sizes=jnp.asarray(args[2]))
         if isinstance(step, Site) and (product := self.choose(step)):
-            lhs, rhs = map(jnp.asarray, args)
+            lhs = jnp.asarray(args[0])
+            rhs = jnp.ones_like(lhs, jnp.float32, ()) if step.is_mark else jnp.asarray(args[1])
+            if isinstance(product, PerLayer):
+                product = product.at([self.steps[place] for place in step.layer_loops])
             key = self._site_key(step, lhs)
             if (slot := self.slots.get(step.number)) is None:
                 return [product(lhs, rhs, key)]
@@ -98,7 +120,7 @@ class Interpreter:
         return bind(eqn, *args)
 
     def _must_enter(self, container: Container) -> bool:
-        if any(map(self.choose, container.sites)):
+        if any(map(self.choose, container.sites_and_marks)):
             return True
         inner = (each for plan in container.plans for each in plan.containers())
         return any(each.rule_sites != [] for each in (container, *inner))
@@ -127,13 +149,18 @@ class Interpreter:
 
         if name in CUSTOM_CALLS:
 
-            def run_rule(plan: Plan, key: Any, slots: Any, *inner: Any) -> tuple[list[Any], Notes]:
-                return self._with_key(key)._with_slots(slots).noting(plan, *inner)
+            def run_rule(plan: Plan, when: Any, slots: Any, *inner: Any) -> tuple[list[Any], Notes]:
+                key, steps = when
+                return dataclasses.replace(self, key=key, steps=steps, slots=slots).noting(
+                    plan, *inner
+                )
 
             # The function's own rule would give a quantizer's state no cotangent.
             slots = probes.without_state(self._slots_in(container))
             original = functools.partial(bind, eqn)
-            return call_with_rules(original, container, run_rule, self.key, slots, args)
+            return call_with_rules(
+                original, container, run_rule, (self.key, self.steps), slots, args
+            )
         if name == "cond":
             return lax.switch(args[0], [runner(plan) for plan in plans], *args[1:])
         if name == "scan":
@@ -155,11 +182,13 @@ class Interpreter:
 
         def step(carry: list[Any], sliced: Any) -> tuple[list[Any], tuple[list[Any], Notes]]:
             index, slots, xs = sliced
-            inner = self._at_step(index)._with_slots(slots)
+            inner = dataclasses.replace(
+                self._at_step(index), slots=slots, steps=(*self.steps, index)
+            )
             results, notes = inner.noting(body, *args[:fixed], *carry, *xs)
             return results[:carried], (results[carried:], notes)
 
-        steps = None if self.key is None else jnp.arange(params["length"], dtype=jnp.uint32)
+        steps = jnp.arange(params["length"], dtype=jnp.uint32)
         settings = {setting: params[setting] for setting in ("length", "reverse", "unroll")}
         first, xs = args[fixed : fixed + carried], args[fixed + carried :]
         last, (ys, notes) = lax.scan(step, first, (steps, self._slots_in(body), xs), **settings)
@@ -193,9 +222,12 @@ class Interpreter:
         shards = math.prod(params["mesh"].shape[axis] for axis in axes)
         by_shard = jax.P(tuple(sorted(axes, key=str)))
 
-        def shard(key: Array | None, slots: dict[int, Slot], own: Notes, *inner: Any) -> Any:
+        def shard(when: Any, slots: dict[int, Slot], own: Notes, *inner: Any) -> Any:
             slots |= {n: dataclasses.replace(slots[n], probe=x[0]) for n, x in own.items()}
-            interpreter = dataclasses.replace(self, key=key, unchecked_axes=unchecked, slots=slots)
+            key, steps = when
+            interpreter = dataclasses.replace(
+                self, key=key, unchecked_axes=unchecked, slots=slots, steps=steps
+            )
             results, notes = interpreter.noting(body, *inner)
             return tuple(results), {number: note[None] for number, note in notes.items()}
 
@@ -211,7 +243,7 @@ class Interpreter:
         slots = self._slots_in(body)
         layout = jax.NamedSharding(params["mesh"].abstract_mesh, by_shard)
         own = {n: probes.for_each(shards, layout, s.probe) for n, s in slots.items() if s.watcher}
-        results, notes = jax.jit(mapped)(self.key, slots, own, *args)
+        results, notes = jax.jit(mapped)((self.key, self.steps), slots, own, *args)
         return results, {number: pooled(note, (0,)) for number, note in notes.items()}
 
 

@@ -14,7 +14,8 @@ from roundel.ops.product import FORWARD
 from roundel.ops.recipe import Recipe
 from roundel.ops.slots import Slot
 from roundel.rewrite import backward, choices, probes
-from roundel.rewrite.interpreter import Choice, Interpreter, Product
+from roundel.rewrite.each_expert import each_expert
+from roundel.rewrite.interpreter import Choice, Interpreter, PerLayer, Product
 from roundel.rewrite.plan import plan_of
 from roundel.rewrite.signatures import with_rounding_key
 from roundel.rewrite.sites import Site, is_plain_product
@@ -34,7 +35,9 @@ def quantize_matmuls(
         `jax.jit` around the result.
       recipe_or_rules: a `Recipe`, its name, or rules that give one (or None, for float) to each
         weight's path in `params`. The pattern "activations" matches the products that have no
-        weight, such as attention's. A weight that is a `QArray` is not rounded again, and None
+        weight, such as attention's; "attention/k" one operand; "blocks@-2:" layers of a scan; and
+        "@first" and "@last" the model's ends. A rule can also give a quantizer to a value that is
+        marked with `checkpoint_name`. A weight that is a `QArray` is not rounded again, and None
         alone runs such a model with nothing else quantized. `Phases` change them during a run.
 
     Returns:
@@ -73,10 +76,10 @@ def run_under(
     """A call's result under the rules of its phase, and the notes of the `watched` sites."""
     plan = plan_of(traced)
     for rules in all_rules:
-        choices.check(rules, plan.sites, plan.rule_sites)
+        choices.check(rules, plan.sites_and_marks, plan.rule_sites)
         choices.warn_of_closures(rules, traced, plan.sites)
     key = None if rounding_key is None else noise.key_words(rounding_key)
-    slots, watched = slots_of(state, all_rules, plan.sites), watched or {}
+    slots, watched = slots_of(state, all_rules, plan.sites_and_marks), watched or {}
     for number, slot in watched.items():
         slots[number] = dataclasses.replace(slot, memories=slots.get(number, slot).memories)
 
@@ -105,18 +108,29 @@ def replace_matmuls(fn: Callable[..., Any], choose: Choice) -> Callable[..., Any
     return with_rounding_key(fn, replaced)
 
 
+def by_layer(
+    decision: choices.Decision | choices.ByLayer, product_of: Callable[[Recipe | None], Product]
+) -> Product | PerLayer:
+    """What computes a site whose layers may have different recipes."""
+    if isinstance(decision, choices.Decision):
+        return product_of(decision.recipe)
+    return PerLayer([product_of(each.recipe) for each in decision.decisions], decision.table)
+
+
 def _choose(
     rules: Rules[Recipe | None], has_key: bool, is_watched: bool, site: Site
-) -> Product | None:
-    recipe = choices.decide(rules, site).recipe
-    if recipe is not None and recipe.needs_key and not has_key:
-        raise ValueError(
-            f"The recipe {recipe} rounds at random, so this call needs a key. Pass "
-            "rounding_key=jax.random.key(0), and a new one each step."
-        )
-    if recipe is None and not (is_watched and probes.can_watch(site)):
+) -> Product | PerLayer | None:
+    decision = choices.decide(rules, site)
+    recipes = [each.recipe for each in decision.decisions if each.recipe is not None]
+    for recipe in recipes:
+        if recipe.needs_key and not has_key:
+            raise ValueError(
+                f"The recipe {recipe} rounds at random, so this call needs a key. Pass "
+                "rounding_key=jax.random.key(0), and a new one each step."
+            )
+    if not recipes and not (is_watched and probes.can_watch(site)):
         return None
-    return functools.partial(under, recipe, site)
+    return by_layer(decision, lambda recipe: functools.partial(under, recipe, site))
 
 
 def under(
@@ -127,4 +141,8 @@ def under(
         return probes.in_float(site, lhs, rhs, slot)
     if site.stage == FORWARD:
         return site.quantized(lhs, rhs, recipe, key, slot)
-    return backward.quantized(site, lhs, rhs, recipe, key, slot)
+
+    def gradient(one: Site, lhs: Array, rhs: Array, key: Array | None, slot: Slot | None) -> Any:
+        return backward.quantized(one, lhs, rhs, recipe, key, slot)
+
+    return each_expert(gradient, site, lhs, rhs, key, slot)

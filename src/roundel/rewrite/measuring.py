@@ -41,6 +41,7 @@ class _Operands(NamedTuple):
     rhs: Array
     key: Array
     slot: Slot
+    group_sizes: Array | None
 
 
 def measure(
@@ -50,7 +51,7 @@ def measure(
 
     `slots` has the state of any quantizers that need one.
     """
-    sites = [site for site in run.plan.sites if any(columns[site.number])]
+    sites = [site for site in run.plan.sites_and_marks if any(columns[site.number])]
 
     def choose(site: Site) -> Product | None:
         # The products of a custom backward rule count towards the site that they serve.
@@ -92,7 +93,7 @@ def _tried(
     result = site.plain(lhs, rhs)
     if slot is None:
         return result
-    operands = lax.stop_gradient(_Operands(*map(_widened, (lhs, rhs)), key, slot))
+    operands = lax.stop_gradient(_Operands(*map(_widened, (lhs, rhs)), key, slot, site.group_sizes))
     note = _trials(site, recipes, operands, None)
     if site.stage != FORWARD or not jnp.issubdtype(result.dtype, jnp.floating):
         return result, note
@@ -112,6 +113,7 @@ def _trials(
     site: Site, recipes: Sequence[Recipe | None], operands: _Operands, cotangent: Array | None
 ) -> Array:
     """The tallies of the site's own pass, or given a cotangent, of its two backward ones."""
+    site = dataclasses.replace(site, group_sizes=operands.group_sizes)
     site, note = _in_float32(site), jnp.zeros_like(operands.slot.probe)
     slot = dataclasses.replace(operands.slot, probe=note[0, :, : RESULT + 1])
 

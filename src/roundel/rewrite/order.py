@@ -13,7 +13,7 @@ def array_times(plan: Plan) -> dict[int, np.ndarray]:
     total = _clock(plan, np.zeros((), int), starts)
     within = np.arange(9).reshape(3, 3)
     times = {}
-    for site in plan.sites:
+    for site in plan.sites_and_marks:
         start = starts[site.number][..., None, None]
         # The backward passes come after every forward one, and in the opposite order.
         is_later = (np.arange(3) != FORWARD)[:, None] & (site.stage == FORWARD)

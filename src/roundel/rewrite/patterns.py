@@ -46,18 +46,20 @@ class Directory:
 
     def __init__(self) -> None:
         self.sites: Sequence[Site] = ()
+        self.marks: Sequence[Site] = ()
+        self._taken: dict[Pattern, bool] = {}
         self.operand_scope = ATTENTION
         """Where a model's own weights are called "attention/k" or the like, "activations"."""
         self._ordinals: dict[int, int] = {}
         self._totals: collections.Counter[tuple[str, str | None]] = collections.Counter()
 
-    def enter(self, sites: Sequence["Site"]) -> None:
+    def enter(self, sites: Sequence["Site"], marks: Sequence["Site"]) -> None:
         """Take the sites, once the walk that made them has ended."""
-        self.sites = sites
+        self.sites, self.marks = sites, marks
         weights = {view.name for site in sites for view in site.weight}
         if any(matches(ATTENTION + "/[qkpv]", name) for name in weights):
             self.operand_scope = ACTIVATIONS
-        for site in sites:
+        for site in (*sites, *marks):
             self._totals[site.path, _kind(site)] += 1
             self._ordinals[site.number] = self._totals[site.path, _kind(site)]
 
@@ -80,7 +82,7 @@ class Directory:
         if site.number not in self._ordinals:
             return label
         numbered = f"{label} #{self._ordinals[site.number]}"
-        others = [other for other in self.sites if other.path != path]
+        others = [other for other in (*self.sites, *self.marks) if other.path != path]
         # "kernel" would also select "block/kernel", and "activations" attention's products.
         forms = [label, f"/{label}"] * (self._totals[path, kind] == 1) + [numbered]
         for form in forms:
@@ -92,6 +94,11 @@ class Directory:
     def ordinal(self, site: "Site") -> int | None:
         """Its place, from 1, among the sites of the same path and pass."""
         return self._ordinals.get(site.number)
+
+    def names_products(self, pattern: Pattern) -> bool:
+        if pattern not in self._taken:
+            self._taken[pattern] = any(selects_any(pattern, site) for site in self.sites)
+        return self._taken[pattern]
 
     @functools.cached_property
     def ends(self) -> dict[str, "Site"]:
@@ -106,6 +113,8 @@ def selected(pattern: Pattern, site: "Site", name: str, role: str | None = None)
     if site.origin is not None and parts.kind is None:  # A gradient follows its product.
         mask = selected(pattern, site.origin, name, role)
         return mask if mask.shape == site.layers else np.full(site.layers, mask.all())
+    if site.is_mark and not _asks_for_mark(parts, site):
+        return np.zeros(site.layers, bool)
     if pattern in ENDS:
         return _end(str(pattern), site, name)
     if matches(pattern, name):  # Even if the name has an "@" or a "#" of its own.
@@ -199,7 +208,16 @@ def _operand_name(site_name: str, scope: str, role: str) -> str:
 
 
 def _kind(site: "Site") -> str | None:
-    return _KINDS[site.stage]
+    return MARK if site.is_mark else _KINDS[site.stage]
+
+
+def _asks_for_mark(parts: _Parts, mark: "Site") -> bool:
+    """A pattern for products, such as "*", rounds no marked value by the way."""
+    if parts.kind == MARK or not isinstance(parts.name, str):
+        return parts.kind == MARK
+    ending = "/" + mark.eqn.params["name"]
+    spells_name = any(f"/{glob}".endswith(ending) for glob in alternatives(parts.name))
+    return spells_name and not mark.directory.names_products(parts.name)
 
 
 def _end(pattern: str, site: "Site", name: str) -> np.ndarray:

@@ -13,7 +13,7 @@ from jax.extend import core
 from jax.extend.core.primitives import conv_general_dilated_p
 
 from roundel.ops import product
-from roundel.rewrite import attention, backward
+from roundel.rewrite import attention, backward, experts
 from roundel.rewrite.origins import (
     Flow,
     Origin,
@@ -26,11 +26,12 @@ from roundel.rewrite.origins import (
     views_of,
 )
 from roundel.rewrite.patterns import ACTIVATIONS, Directory
-from roundel.rewrite.sites import Site, is_plain_product, is_product, scopes_in
+from roundel.rewrite.sites import Site, is_mark, is_product, is_readable_product, scopes_in
 from roundel.rewrite.tracing import Traced
 
 CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
 _CALLS = ("jit", "closed_call", "call", "remat2", "shard_map", *CUSTOM_CALLS)
+_FIRST_MARK = 2**29
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +50,21 @@ class Context:
     attention: Mapping[int, Site] = dataclasses.field(default_factory=dict)
     """Attention's sites by number, with their roles, from an earlier walk."""
     directory: Directory = dataclasses.field(default_factory=Directory)
+
+    def site(self, eqn: core.JaxprEqn, number: int, names: tuple[str, ...]) -> Site:
+        """A site here, as yet with no weight."""
+        return Site(
+            eqn,
+            number,
+            names,
+            weight=(),
+            weight_side=1,
+            repeats=self.repeats,
+            loops=self.loops,
+            layer_loops=self.layer_loops,
+            first_layer=self.first_layer,
+            directory=self.directory,
+        )
 
     def in_scan(self, length: int, over_layers: bool, reverse: bool) -> "Context":
         inner = dataclasses.replace(
@@ -77,6 +93,10 @@ class Container:
     def sites(self) -> list[Site]:
         return [site for plan in self.plans for site in plan.sites]
 
+    @property
+    def sites_and_marks(self) -> list[Site]:
+        return [site for plan in self.plans for site in plan.sites_and_marks]
+
     @functools.cached_property
     def rule_sites(self) -> list[Site] | None:
         """The products in the derivative of a custom function that holds none itself.
@@ -104,6 +124,10 @@ class Plan:
     results: list[Origin]
     read_elsewhere: frozenset[str]
     """The leaves that reach an activation by other ways than a product, as by a lookup."""
+    marks: list[Site]
+    """The values that the function names with `checkpoint_name`. They are not among `sites`."""
+    slices: list[experts.Slice]
+    """The layers that it takes from stacked leaves."""
 
     @property
     def rule_sites(self) -> list[Site]:
@@ -112,7 +136,13 @@ class Plan:
 
     @property
     def all_sites(self) -> list[Site]:
-        return self.sites + self.rule_sites
+        return self.sites_and_marks + self.rule_sites
+
+    @functools.cached_property
+    def sites_and_marks(self) -> list[Site]:
+        """In the function's order."""
+        steps = self.steps.values()
+        return [x for s in steps for x in ([s] if isinstance(s, Site) else s.sites_and_marks)]
 
     def containers(self) -> Iterator[Container]:
         """At every depth."""
@@ -135,7 +165,7 @@ def plan_of(traced: Traced) -> Plan:
     if found := attention.sites_in(plan):
         context = Context(attention=found)
         plan = Planner().plan(traced.jaxpr, origins, context)
-    context.directory.enter(plan.sites)
+    context.directory.enter(plan.sites, plan.marks)
     return plan
 
 
@@ -164,11 +194,17 @@ class Planner:
     """Walks jaxprs in order, and numbers their sites: first with `numbers`, then from `spare`."""
 
     def __init__(
-        self, numbers: Sequence[int] = (), spare: int = 0, closures_are_weights: bool = False
+        self,
+        numbers: Sequence[int] = (),
+        spare: int = 0,
+        closures_are_weights: bool = False,
+        known_marks: Sequence[Site] = (),
     ) -> None:
         self.numbers, self.spare = numbers, spare
         self.closures_are_weights = closures_are_weights
+        self.known_marks = known_marks
         self.sites: list[Site] = []
+        self.marks: list[Site] = []
         self.picks_matrix = False
         """Whether the present scan's body takes a weight from a stack by its counter."""
 
@@ -185,6 +221,7 @@ class Planner:
 
         steps: dict[int, Site | Container] = {}
         start, elsewhere = len(self.sites), set[str]()
+        first_mark, slices = len(self.marks), list[experts.Slice]()
         for index, eqn in enumerate(jaxpr.eqns):
             inputs, name = read(eqn.invars), eqn.primitive.name
             stack = (*context.stack, *eqn.source_info.name_stack.stack)
@@ -194,20 +231,24 @@ class Planner:
                 plans, results = self._container(eqn, inputs, here)
                 steps[index] = Container(eqn, plans, inputs, here, number)
                 elsewhere.update(*(plan.read_elsewhere for plan in plans))
+                slices += [each for plan in plans for each in plan.slices]
+                if name == "scan":
+                    slices += experts.scanned(eqn, inputs[sum(scan_counts(eqn.params)) :])
             elif _holds_product(eqn):
                 steps[index] = site = self._site(eqn, inputs, here)
                 results = [_product_origin(site, inputs)] * len(eqn.outvars)
             else:
                 results = follow(eqn, inputs)
-                if is_picked_by_counter(eqn, inputs):
-                    self.picks_matrix |= any(
-                        v.is_matrix and v.dropped for v in views_of(results[0])
-                    )
+                taken = experts.indexed(eqn, inputs, results)
+                self.picks_matrix |= any(each.is_step and each.view.is_matrix for each in taken)
+                slices += taken
+                if is_mark(eqn):
+                    steps[index] = self._mark(eqn, here)
                 if results and not any(map(is_weight, results)):
                     elsewhere.update(view.name for each in inputs for view in views_of(each))
             known.update(zip(eqn.outvars, results, strict=True))
-        sites = self.sites[start:]
-        return Plan(jaxpr, consts, steps, sites, read(jaxpr.outvars), frozenset(elsewhere))
+        sites, marks, results = self.sites[start:], self.marks[first_mark:], read(jaxpr.outvars)
+        return Plan(jaxpr, consts, steps, sites, results, frozenset(elsewhere), marks, slices)
 
     def _next_number(self) -> int:
         count = len(self.sites)
@@ -217,28 +258,28 @@ class Planner:
         number = self._next_number()
         roles = attention.roles_of(eqn, context.attention.get(number))
         side = _weight_side(eqn, origins, roles)
-        if is_plain_product(eqn):
+        if is_readable_product(eqn):
             weight = views_of(origins[side])
         else:
             weight = views_of(join([o for o in origins if is_weight(o)]))
         names = tuple(dict.fromkeys(view.name for view in weight)) or (self._scope(context),)
-        site = Site(
-            eqn,
-            number,
-            names,
-            weight,
-            side,
-            context.repeats,
-            loops=context.loops,
-            layer_loops=context.layer_loops,
-            first_layer=context.first_layer,
-            roles=roles,
-            directory=context.directory,
+        site = dataclasses.replace(
+            context.site(eqn, number, names), weight=weight, weight_side=side, roles=roles
         )
-        if is_plain_product(eqn):
+        if is_readable_product(eqn):
             site = backward.recognise(site, origins, context.stack, self.sites, context.earlier)
+            site = dataclasses.replace(site, split=experts.split_of(site, self.sites))
         self.sites.append(site)
         return site
+
+    def _mark(self, eqn: core.JaxprEqn, context: Context) -> Site:
+        """Marks are numbered apart, so that adding one changes no product's noise."""
+        names = ("/".join([*scopes_in(context.stack), eqn.params["name"]]),)
+        used = {mark.number for mark in self.marks}
+        known = (m.number for m in self.known_marks if m.names == names and m.number not in used)
+        number = next(known, (_FIRST_MARK + self.spare + len(self.marks)) % 2**32)
+        self.marks.append(context.site(eqn, number, names))
+        return self.marks[-1]
 
     def _scope(self, context: Context) -> str:
         """Linen names its scopes. Elsewhere, the module of the latest weight stands in."""
@@ -274,11 +315,11 @@ class Planner:
         self, params: Mapping[str, Any], origins: list[Origin], context: Context
     ) -> tuple[list[Plan], list[Origin]]:
         fixed, carried = scan_counts(params)
-        end, start = fixed + carried, len(self.sites)
+        end, start, first_mark = fixed + carried, len(self.sites), len(self.marks)
         sliced = [rearranged(origin, lambda axes: axes[1:]) for origin in origins[end:]]
 
         def walk(over_layers: bool) -> tuple[Plan, list[Origin]]:
-            del self.sites[start:]
+            del self.sites[start:], self.marks[first_mark:]
             inner = context.in_scan(params["length"], over_layers, params["reverse"])
             return self._loop(params["jaxpr"], origins[:fixed], origins[fixed:end], sliced, inner)
 
@@ -300,7 +341,7 @@ class Planner:
         context: Context,
     ) -> tuple[Plan, list[Origin]]:
         """A carry that starts as a weight, such as a learned first state, may not stay one."""
-        start = len(self.sites)
+        start, first_mark = len(self.sites), len(self.marks)
         while True:
             plan = self.plan(body, [*fixed, *carry, *sliced], context)
             joined = [join(pair) for pair in zip(carry, plan.results, strict=False)]
@@ -312,16 +353,7 @@ class Planner:
             if settled == carry:
                 return plan, carry
             carry = settled
-            del self.sites[start:]
-
-
-def is_picked_by_counter(eqn: core.JaxprEqn, origins: Sequence[Origin]) -> bool:
-    """Whether this is `x[i]` for an `i` that no data decides, as in `fori_loop`."""
-    return (
-        eqn.primitive.name == "dynamic_slice"
-        and all(origin is Flow.CONSTANT for origin in origins[1:])
-        and not all(isinstance(index, core.Literal) for index in eqn.invars[1:])
-    )
+            del self.sites[start:], self.marks[first_mark:]
 
 
 def _derivative(eqn: core.JaxprEqn) -> core.ClosedJaxpr:
@@ -357,7 +389,7 @@ def _inner_equations(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
 
 def _weight_side(eqn: core.JaxprEqn, origins: Sequence[Origin], roles: Sequence[str]) -> int:
     """Of two operands from `params`, the weight is the one nearer to being a whole matrix."""
-    if eqn.primitive is conv_general_dilated_p or not is_plain_product(eqn):
+    if eqn.primitive is conv_general_dilated_p or not is_readable_product(eqn):
         return 1
     if roles and is_weight(origins[0]) == is_weight(origins[1]):
         return int(roles[1] in ("k", "v"))

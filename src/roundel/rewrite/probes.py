@@ -42,6 +42,9 @@ def pooled_axes(site: Site) -> tuple[int, ...]:
 
 def by_layer(site: Site, tallies: Array) -> Array:
     """A site's tallies, with the leading axes `site.layers`."""
+    if site.is_mark:  # It has a value and a cotangent, and its weight is only a stand-in.
+        own = (..., slice(WEIGHT_GRAD), LEFT, slice(None))
+        tallies = jnp.zeros_like(tallies).at[own].set(tallies[own])
     return pooled(tallies, pooled_axes(site))
 
 

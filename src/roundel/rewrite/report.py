@@ -204,7 +204,7 @@ def report_matmuls(
         tallies = {}
         if not any(isinstance(x, jax.ShapeDtypeStruct) for x in traced.values):
             run = FloatRun.of(traced, plan, rounding_key)
-            slots = slots_of(state, [rules], plan.sites)
+            slots = slots_of(state, [rules], plan.sites_and_marks)
             tallies = _measured(run, rules, list(others.values()), gradients, slots)
         elif others:
             raise ValueError("Recipes are compared on data. Pass arrays, not only their shapes.")
@@ -222,10 +222,10 @@ def _measured(
     slots: dict[int, Slot],
 ) -> dict[int, tuple[Array, Array]]:
     """Tallies with a column for the rules and one for each other recipe: by layer, and pooled."""
-    decided = {site: choices.decide(rules, site) for site in run.plan.sites}
+    decided = {site: choices.decide(rules, site) for site in run.plan.sites_and_marks}
 
     def recipes_at(site: Site) -> list[Recipe | None]:
-        tried = (None if choices.refusal(recipe, site) else recipe for recipe in others)
+        tried = (None if site.is_mark or choices.refusal(r, site) else r for r in others)
         decisions = [*decided[site].decisions, *(choices.adapt(each, site) for each in tried)]
         return [decision.recipe for decision in decisions]
 

@@ -7,7 +7,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend import core
 from jax.extend.core.primitives import conv_general_dilated_p, dot_general_p
 from jaxtyping import Array
@@ -15,9 +17,12 @@ from jaxtyping import Array
 from roundel.formats.base import Format
 from roundel.ops.conv import Convolution
 from roundel.ops.dot import Dot
+from roundel.ops.experts import Experts
 from roundel.ops.product import FORWARD, Bilinear, product_like
 from roundel.ops.recipe import Recipe
 from roundel.ops.slots import Slot
+from roundel.ops.values import ForValue, Identity
+from roundel.rewrite.each_expert import each_expert, site_of_one
 from roundel.rewrite.origins import Weight, shape_of
 from roundel.rewrite.patterns import Directory
 
@@ -28,6 +33,20 @@ _OTHER_PRODUCTS = re.compile(r"(^|_)(sp)?(dot|matmul|rnn)(_|$)|^call_(exported|t
 
 def is_plain_product(eqn: core.JaxprEqn) -> bool:
     return eqn.primitive in (dot_general_p, conv_general_dilated_p)
+
+
+def is_ragged(eqn: core.JaxprEqn) -> bool:
+    return eqn.primitive.name == "ragged_dot_general" and eqn.params["group_offset"] is None
+
+
+def is_readable_product(eqn: core.JaxprEqn) -> bool:
+    """Whether it is a product whose first two operands a recipe can round."""
+    return is_plain_product(eqn) or is_ragged(eqn)
+
+
+def is_mark(eqn: core.JaxprEqn) -> bool:
+    """Whether it is a float array's `checkpoint_name`."""
+    return eqn.primitive.name == "name" and _is(eqn.invars[0], jnp.floating)
 
 
 def is_product(eqn: core.JaxprEqn) -> bool:
@@ -43,7 +62,10 @@ def scopes_in(stack: Sequence[Any]) -> list[str]:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Site:
-    """A product: the equation that computes it, and what its operands are."""
+    """A product: the equation that computes it, and what its operands are.
+
+    A marked value is a site too, as the product of itself and 1.
+    """
 
     eqn: core.JaxprEqn
     number: int
@@ -70,6 +92,10 @@ class Site:
     """The layer that runs first. A scan may go in reverse."""
     roles: tuple[str, ...] = ()
     """In attention, what lhs and rhs are: "q" and "k", or "p" and "v", in either order."""
+    split: Experts | None = None
+    """How it falls into one dot for each expert, if it holds several or is ragged."""
+    group_sizes: Array | None = None
+    """A ragged dot's third operand, which the interpreter fills in when it gets there."""
     directory: Directory = dataclasses.field(default_factory=Directory, repr=False)
     """The sites of the whole function, among which it has its label."""
 
@@ -95,7 +121,25 @@ class Site:
     @property
     def is_mark(self) -> bool:
         """Whether it is no product, but a value that the model marks with `checkpoint_name`."""
-        return self.eqn.primitive.name == "name"
+        return is_mark(self.eqn)
+
+    @property
+    def experts(self) -> tuple[int, ...]:
+        """How many experts lie along each of their axes. State has these axes after `loops`."""
+        return self.split.counts(*map(shape_of, self.eqn.invars)) if self.split else ()
+
+    @functools.cached_property
+    def one_expert(self) -> "Site":
+        """The plain dot of one expert with all the tokens; without experts, the site itself."""
+        if self.split is None:
+            return self
+        shapes = self.split.shapes_of_one(*map(shape_of, self.eqn.invars))
+        return site_of_one(self, *map(jax.ShapeDtypeStruct, shapes, (jnp.float32,) * 2))
+
+    @property
+    def result(self) -> jax.core.ShapedArray:
+        """The type of its result."""
+        return self.eqn.outvars[0].aval  # type: ignore[return-value]
 
     @property
     def stored(self) -> Format | None:
@@ -106,12 +150,12 @@ class Site:
     @property
     def is_integer(self) -> bool:
         operands = self.eqn.invars[:2]
-        return is_plain_product(self.eqn) and not any(_is(v, jnp.inexact) for v in operands)
+        return is_readable_product(self.eqn) and not any(_is(v, jnp.inexact) for v in operands)
 
     @property
     def obstacle(self) -> str | None:
         """Why no recipe can apply, if none can."""
-        if not is_plain_product(self.eqn):
+        if not (is_readable_product(self.eqn) or self.is_mark):
             return f"inside {self.eqn.primitive.name}"
         for var in self.eqn.invars:
             dtype = var.aval.dtype  # type: ignore[attr-defined]
@@ -127,9 +171,9 @@ class Site:
 
     def contracted(self, side: int) -> tuple[int, ...]:
         """The summed axes of lhs (0) or rhs (1). A kernel's are space, then input channels."""
+        if self.eqn.primitive is not conv_general_dilated_p:
+            return tuple(map(int, dot_numbers(self.eqn)[0][side]))
         numbers = self.eqn.params["dimension_numbers"]
-        if self.eqn.primitive is dot_general_p:
-            return tuple(map(int, numbers[0][side]))
         return (*numbers[side][2:], numbers[side][1])
 
     @property
@@ -139,6 +183,10 @@ class Site:
 
     @property
     def operation(self) -> Bilinear:
+        if self.is_mark:
+            return Identity.of_rank(len(self.shapes[0]))
+        if is_ragged(self.eqn):
+            return self.one_expert.operation
         lhs, rhs = (shape_of(var) for var in self.eqn.invars)
         if self.eqn.primitive is conv_general_dilated_p:
             return Convolution.of(lhs, rhs, self.eqn.params)
@@ -151,14 +199,33 @@ class Site:
 
     def plain(self, lhs: Array, rhs: Array) -> Array:
         """The product as the function wrote it."""
-        return self.eqn.primitive.bind(lhs, rhs, **self.eqn.params)
+        operands = (lhs, rhs, self.group_sizes)[: len(self.eqn.invars)]
+        return self.eqn.primitive.bind(*operands, **self.eqn.params)
 
     def quantized(
         self, lhs: Array, rhs: Array, recipe: Recipe, key: Any = None, slot: Slot | None = None
     ) -> Any:
         """The product under a recipe, in the dtype and sharding that the function asked for."""
-        operands = self.ordered((as_float(lhs), as_float(rhs)))
-        return product_like(self.eqn.outvars[0].aval, self.operation, recipe, *operands, key, slot)
+
+        def one(site: Site, lhs: Array, rhs: Array, key: Any, slot: Slot | None) -> Array:
+            operands, operation = site.ordered((lhs, rhs)), site.operation
+            if isinstance(operation, Identity) and isinstance(recipe, ForValue):
+                operation = dataclasses.replace(operation, axis=recipe.axis)
+            return product_like(site.result, operation, recipe, *operands, key, slot)
+
+        found = each_expert(one, self, as_float(lhs), as_float(rhs), key, slot)
+        if not self.is_mark:
+            return found
+        # A checkpoint policy that saves this name then saves the rounded value.
+        if isinstance(found, tuple):
+            return self.plain(found[0], rhs), found[1]
+        return self.plain(found, rhs)
+
+
+def dot_numbers(eqn: core.JaxprEqn) -> lax.DotDimensionNumbers:
+    """Of a dot, ragged or not."""
+    ragged = eqn.params.get("ragged_dot_dimension_numbers")
+    return ragged.dot_dimension_numbers if ragged else eqn.params["dimension_numbers"]
 
 
 def as_float(x: Any) -> Array:
@@ -180,8 +247,10 @@ def _flops(eqn: core.JaxprEqn) -> int:
         # The zeros that a transposed convolution puts between its inputs cost nothing.
         depth = math.prod(summed) / math.prod(eqn.params["lhs_dilation"])
     elif eqn.primitive is dot_general_p or numbers is not None:
-        numbers = numbers.dot_dimension_numbers if numbers else eqn.params["dimension_numbers"]
-        depth = math.prod(shape_of(eqn.invars[0])[axis] for axis in numbers[0][0])
+        summed = dot_numbers(eqn)[0][0]
+        depth = math.prod(shape_of(eqn.invars[0])[axis] for axis in summed)
+        if numbers and numbers.lhs_ragged_dimensions[0] in summed:
+            depth /= max(1, shape_of(eqn.invars[2])[-1])  # The groups share the sum's terms.
     else:
         return sum(_flops(e) for inner in core.jaxprs_in_params(eqn.params) for e in inner.eqns)
     return round(2 * depth * math.prod(shape_of(eqn.outvars[0])))

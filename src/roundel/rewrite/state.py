@@ -102,8 +102,8 @@ def init_quantizers(
     def init(params: Any, args: Any, kwargs: Any, rounding_key: Any) -> QuantizerState:
         plan = plan_of(trace(fn, params, args, kwargs))
         for rules in all_rules:
-            choices.check(rules, plan.sites, plan.rule_sites)
-        found = {name: _memories(site, all_rules) for name, site in _named(plan.sites)}
+            choices.check(rules, plan.sites_and_marks, plan.rule_sites)
+        found = {name: _memories(site, all_rules) for name, site in _named(plan.sites_and_marks)}
         sites = {name: memories for name, memories in found.items() if memories}
         return QuantizerState(version(1), jnp.zeros(()), jnp.array(starts, jnp.float32), sites)
 
@@ -155,18 +155,19 @@ def _named(sites: Sequence[Site]) -> Iterable[tuple[str, Site]]:
 
 
 def _memories(site: Site, all_rules: Sequence[Rules[Recipe | None]]) -> dict[str, Memory]:
-    """The first state of every quantizer that the site has in any phase."""
-    recipes = [choices.decide(rules, site).recipe for rules in all_rules]
-    memories = {}
+    """The first state of every quantizer that the site has in any phase or layer."""
+    recipes = [d.recipe for rules in all_rules for d in choices.decide(rules, site).decisions]
+    memories, one = {}, site.one_expert
     for recipe in filter(None, recipes if site.stage == FORWARD else ()):
-        input, weight, result = site.shapes
+        input, weight, result = one.shapes
         for stage, shapes in enumerate([(input, weight), (result, weight), (result, input)]):
-            uses = placed(site.operation, stage, recipe.passes[stage])
+            uses = placed(one.operation, stage, recipe.passes[stage])
             for use, shape in zip(uses, shapes, strict=True):
                 if isinstance(use.quantizer, StatefulQuantizer):
                     _check(use.quantizer, site)
                     memories[use.memory_name] = use.quantizer.init(shape)
-    return jax.tree.map(lambda x: jnp.broadcast_to(x, (*site.loops, *x.shape)), memories)
+    leading = (*site.loops, *site.experts)
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, (*leading, *x.shape)), memories)
 
 
 def _check(quantizer: StatefulQuantizer, site: Site) -> None:

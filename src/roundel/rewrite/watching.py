@@ -59,7 +59,7 @@ def watch_matmuls(
     ) -> tuple[Any, Any, StepStatistics]:
         function, params, args = unbound(fn, params, args)
         plan = plan_of(trace(function, params, args, kwargs))
-        sites = [site for site in plan.sites if probes.can_watch(site)]
+        sites = [site for site in plan.sites_and_marks if probes.can_watch(site)]
         blanks = {site.number: probes.blank(site, 3, 3, LENGTH) for site in sites}
 
         def loss(params: Any, state: Any, blanks: probes.Notes, args: Any, kwargs: Any) -> Any:

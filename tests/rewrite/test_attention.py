@@ -131,3 +131,36 @@ def test_patterns_for_weights_do_not_reach_the_operands():
     with pytest.warns(UserWarning, match="activations/k"):
         assert recipes(named, [("attention/k", "fp8"), ("*", None)]) == ["attention/k"]
     assert recipes(named, {"activations/k": "fp8", "*": None}) == ["attention/activations/{q,k}"]
+
+
+def test_the_torch_bridge_spells_it_alike(whole):
+    torch, bridge = pytest.importorskip("torch"), pytest.importorskip("torch_bridge")
+
+    class Attention(torch.nn.Module):
+        def forward(self, q, k, v):
+            return torch.nn.functional.scaled_dot_product_attention(q, k, v)
+
+    example = tuple(torch.tensor(x.swapaxes(1, 2)) for x in (Q, K, V))
+    apply, params = bridge.module_to_jax(Attention(), example)
+    assert_close(quantized(heads_first(lambda *qkv: apply(params, *qkv)), RECIPE), whole)
+
+
+def test_blocks_lie_along_features_in_keys_and_along_tokens_in_values():
+    q, k, v = normal(0, 1, 3, 4, 4), normal(1, 1, 6, 2, 4), normal(2, 1, 6, 2, 4)  # Grouped heads.
+    format = rd.BFP(2, 2)
+    rules = [("attention/k", format), ("attention/v", str(format)), ("*", None)]
+    got = rd.quantize_matmuls(lambda _, *qkv: jax.nn.dot_product_attention(*qkv), rules)
+    rounded = rd.quantize(k, format, axis=3), rd.quantize(v, format, axis=1)
+    assert_close(jax.jit(got)({}, q, k, v), jax.jit(jax.nn.dot_product_attention)(q, *rounded))
+
+
+def test_learned_rounding_follows_rules_for_operands():
+    weights = {name: normal(seed, 4, 4) for seed, name in enumerate("qkv")}
+    block, x = jax.vmap(layer, (None, 0)), normal(5, 2, 5, 4)
+    rules, config = [("attention/k", "fixed8.0"), ("*", None)], rd.RoundingConfig(steps=0)
+    targets = jax.jit(block)(weights, x)
+    learned, history = rd.learn_rounding(
+        block, weights, x, targets, "fixed16.10", key=jax.random.key(0), recipe=rules, config=config
+    )
+    error = jnp.mean((jax.jit(rd.quantize_matmuls(block, rules))(learned, x) - targets) ** 2)
+    assert float(history.final_score) == pytest.approx(float(error), rel=1e-4)

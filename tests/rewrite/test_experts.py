@@ -181,3 +181,34 @@ def test_a_ragged_dot_works_in_shard_map_and_on_explicit_axes():
     assert_close(got, want)
     assert result.sharding.spec[0] == "data"
     assert_alike(result, jax.vmap(dot)(X[:2], W[:2]))
+
+
+def test_stacked_says_where_the_experts_are():
+    def down(p, x):
+        return jnp.einsum("ecd,edf->cf", x, p["w"])
+
+    got = jax.jit(rd.quantize_matmuls(down, CROSSING, stacked={"w": 0}))({"w": W}, X)
+    assert_alike(got, jax.vmap(dot)(X, W).sum(0))
+    shared = jax.jit(rd.quantize_matmuls(lambda w, x: x @ w, CROSSING, stacked={}))(W, X)
+    assert_alike(shared, rd.dot_general(X, W, (((2,), (1,)), ((0,), (0,))), recipe=CROSSING))
+    merged = rd.quantize_matmuls(lambda w, x: x @ w.reshape(12, 6), "fp8", stacked={"*": 0})
+    with pytest.raises(ValueError, match="merges the stacked axes"):
+        merged(W, np.ones(12, "f"))
+
+
+def test_what_a_ragged_dot_cannot_do_is_refused():
+    sizes = np.array([1, 1, 3])
+    with pytest.raises(ValueError, match="padded with zeros"):
+        jax.jit(rd.quantize_matmuls(ragged, rd.Recipe.uniform(rd.Codebook([-1, 1]))))(
+            W, X[0], sizes
+        )
+    with pytest.raises(ValueError, match="cannot be tuned"):
+        rd.learn_rotation(
+            lambda w, x: ragged(w, x[0], sizes)[None],
+            W,
+            X,
+            X @ W,
+            "int8",
+            key=jax.random.key(0),
+            batch_size=1,
+        )

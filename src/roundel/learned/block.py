@@ -30,7 +30,7 @@ class BlockFunction:
     constants: tuple[tuple[str, Any], ...]
     """The leaves that are not arrays."""
     recipes: tuple[tuple[str, Recipe], ...] = ()
-    """The recipe for each site's name."""
+    """The recipe for each site's path or label."""
     stored: frozenset[str] = frozenset()
     """The leaves that come rounded, and that no recipe rounds again."""
     convolves: bool = False
@@ -63,7 +63,8 @@ class BlockFunction:
         recipes = dict(self.recipes)
 
         def choose(site: Site) -> Product:
-            recipe = choices.adapt(recipes.get(site.names[0]), site).recipe
+            given = recipes.get(site.path) or (recipes.get(site.label) if recipes else None)
+            recipe = choices.adapt(given, site, as_weight=True).recipe
             if recipe is not None:
                 # Only the forward pass is the deployed model's; tuning wants exact gradients.
                 used = recipe.forward

@@ -27,7 +27,7 @@ from roundel.ops.stateful import StatefulQuantizer
 from roundel.rewrite import choices
 from roundel.rewrite.origins import View
 from roundel.rewrite.plan import plan_of
-from roundel.rewrite.sites import Site, is_plain_product
+from roundel.rewrite.sites import Site, is_plain_product, is_ragged
 from roundel.rewrite.tracing import trace
 from roundel.rounding import nearest
 from roundel.rules import Rules, as_rules, matches
@@ -156,11 +156,30 @@ def _recipes(surveys: Mapping[str, Survey], recipe: Any) -> dict[str, tuple[Any,
         for prefix, own in surveys.items()
     }
     choices.check(rules, [site for own in sites.values() for site in own])
-    decided = {p: {s.names[0]: choices.decide(rules, s).recipe for s in sites[p]} for p in sites}
     return {
-        prefix: tuple((name.removeprefix(prefix), r) for name, r in own.items() if r is not None)
-        for prefix, own in decided.items()
+        prefix: _by_site(surveys[prefix].sites, [choices.decide(rules, s).recipe for s in own])
+        for prefix, own in sites.items()
     }
+
+
+def _by_site(sites: Sequence[Site], recipes: Sequence[Recipe | None]) -> tuple[Any, ...]:
+    """Each recipe under its site's path, or under its label where a path has several."""
+    pairs = list(zip(sites, recipes, strict=True))
+    found = {}
+    for site, recipe in pairs:
+        if recipe is not None:
+            refuse_ragged(site, recipe)
+            is_shared = all(other == recipe for each, other in pairs if each.path == site.path)
+            found[site.path if is_shared else site.label] = recipe
+    return tuple(found.items())
+
+
+def refuse_ragged(site: Site, recipe: Recipe | None) -> None:
+    if recipe is not None and is_ragged(site.eqn):
+        raise ValueError(
+            f"The product at {site.path} is a ragged dot, which cannot be tuned under a recipe. "
+            f"To leave it as it is, put the rule ({site.label!r}, None) first in the recipe."
+        )
 
 
 def _weight(survey: Survey, prefix: str, name: str, choice: Format | Quantizer) -> Weight:

@@ -20,7 +20,7 @@ from roundel.learned.block import BlockFunction
 from roundel.learned.losses import SquaredError, total_loss
 from roundel.learned.one_block import check_targets, is_known
 from roundel.learned.optimizers import cayley_sgd
-from roundel.learned.planning import Survey, forward_rules
+from roundel.learned.planning import Survey, forward_rules, refuse_ragged
 from roundel.learned.products import at_own_precision
 from roundel.learned.samples import Samples, at_random, in_order
 from roundel.learned.straight import straight_through
@@ -94,6 +94,8 @@ def learn_rotation(
     survey, rules = Survey.of(apply, params, example), forward_rules(recipe)
     check_targets(survey.output, example.targets)
     choices.check(rules, survey.sites)
+    for site in survey.sites:
+        refuse_ragged(site, choices.decide(rules, site).recipe)
     axes, flat = _axes(survey, rules), survey.block.flatten(params)
     start = {n: hadamard_matrix(math.gcd(flat[n].shape[a], size)) for n, a in axes.items()}
     search = _Search(survey.block, tuple(axes.items()), rules, learning_rate)

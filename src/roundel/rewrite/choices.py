@@ -10,14 +10,15 @@ import numpy as np
 
 from roundel.arrays.quantize import Quantizer, as_quantizer
 from roundel.formats.base import Format
-from roundel.ops.conv import Convolution
 from roundel.ops.names import as_recipe, parse_recipe
 from roundel.ops.phases import RecipeOrRules as RecipeOrRules
 from roundel.ops.product import FORWARD
-from roundel.ops.recipe import Pass, Recipe
+from roundel.ops.recipe import Recipe
 from roundel.ops.values import ForValue
-from roundel.rewrite import patterns
+from roundel.rewrite import operand_rules, patterns
 from roundel.rewrite.plan import closure_sites, is_quantized_already
+from roundel.rewrite.refusals import refusal as refusal
+from roundel.rewrite.refusals import rounds_only_weights
 from roundel.rewrite.sites import Site
 from roundel.rewrite.tracing import Traced
 from roundel.rules import Pattern, Rules, as_rules, shadowed_error, uncovered_error
@@ -83,7 +84,7 @@ def check(
     if any([decide(rules, site).quantized for site in sites]):
         return
     asked = [recipe for _, recipe in rules.pairs if recipe is not None]
-    if sites and asked and all(map(_needs_a_weight, asked)):
+    if sites and asked and all(map(rounds_only_weights, asked)):
         raise ValueError(
             f"The recipe {asked[0]} quantizes weights only, but no product takes one from the "
             "first argument. Pass the weights there, as in fn(params, x), not through a closure."
@@ -121,12 +122,12 @@ def warn_of_closures(rules: Rules[Recipe | None], traced: Traced, sites: Sequenc
 
     A loss may as well close over its batch, so this goes by custom: a weight is on the right.
     """
-    if not any(recipe is not None and _needs_a_weight(recipe) for _, recipe in rules.pairs):
+    if not any(recipe is not None and rounds_only_weights(recipe) for _, recipe in rules.pairs):
         return
     for site, closure in zip(sites, closure_sites(traced), strict=True):
         recipe = rules.pairs[_winners(rules, site).max(initial=0)][1]
         closes_over_matrix = any(len(view.shape) >= 2 for view in closure.weight)
-        if recipe is None or not _needs_a_weight(recipe) or not closes_over_matrix:
+        if recipe is None or not rounds_only_weights(recipe) or not closes_over_matrix:
             continue
         on_the_right = closure.weight_side == 1 and site.stage == FORWARD
         is_one_array = site.names == ("params",)
@@ -199,15 +200,15 @@ def _decision(rules: Rules[Recipe | None], site: Site, winners: np.ndarray) -> D
     ]
     for recipe, is_named in zip(recipes, named, strict=True):
         if isinstance(recipe, ForValue):
-            _check_for_operand(recipe, site, is_named)
+            operand_rules.check_quantizer(recipe, site, is_named)
     if not any(named) and recipes[0] == recipes[-1]:
         return adapt(recipes[0], site)
     # Keys and values stand where weights do, but only a rule that names them says they are.
     for side, recipe in enumerate(recipes):
-        is_for_weights = recipe is not None and (recipe.needs_weight or _needs_a_weight(recipe))
+        is_for_weights = recipe is not None and (recipe.needs_weight or rounds_only_weights(recipe))
         if is_for_weights and not (named[side] or site.weight):
             recipes[side] = None
-    return adapt(_by_operand(site, *recipes), site, as_weight=True)
+    return adapt(operand_rules.joined(site, *recipes), site, as_weight=True)
 
 
 def _for_mark(mark: Site, recipe: Recipe | None) -> Decision:
@@ -230,53 +231,6 @@ def _for_mark(mark: Site, recipe: Recipe | None) -> Decision:
     return Decision(recipe.times_one(), recipe.name, True)
 
 
-def _check_for_operand(recipe: ForValue, site: Site, is_named: bool) -> None:
-    if not is_named:
-        raise TypeError(
-            f"The product at {site.path} needs a Recipe, such as Recipe.uniform(format) or "
-            f"'weights:FORMAT', and not the quantizer {recipe}. That is for an operand of "
-            "attention, or for a marked value: write 'NAME (value)' if a weight has its name."
-        )
-    if recipe.axis != -1 or recipe.input_grad.left is not None:
-        raise ValueError(
-            f"The product at {site.path} chooses its operands' axes, and its recipe rounds the "
-            "gradients. Leave the quantizer's axis and gradient at their defaults."
-        )
-
-
-def _by_operand(site: Site, of_input: Recipe | None, of_weight: Recipe | None) -> Recipe | None:
-    """Each operand as its own recipe treats it. The cotangent is rounded only if both have one."""
-    if of_input == of_weight:
-        return of_input
-    roles = patterns.roles_at(site)
-    given = {role: r for role, r in zip(roles, (of_input, of_weight), strict=True) if r is not None}
-    names = " and ".join(f"{recipe} for {role}" for role, recipe in given.items())
-    if of_weight is None and of_input is not None and _needs_a_weight(of_input):
-        raise ValueError(
-            f"The recipe {of_input} quantizes weights only, and {roles[0]} is the input of the "
-            f"product at {site.path}. Give {roles[0]} a format's name."
-        )
-    passes = []
-    for stage in ("forward", "input_grad", "weight_grad"):
-        first, second = (getattr(recipe, stage, None) for recipe in (of_input, of_weight))
-        if first and second and _settings(first) != _settings(second):
-            raise ValueError(
-                f"The rules give {site.path} {names}, whose passes differ in more than their "
-                "quantizers, as in a Hadamard transform. Give both operands one recipe."
-            )
-        left = first if stage == "forward" else second and first
-        right = first if stage == "weight_grad" else second
-        operands = {"left": left and left.left, "right": right and right.right}
-        passes.append(dataclasses.replace(first or second, **operands))
-    if all(each.is_exact for each in passes):
-        return None
-    return Recipe(*passes, name=names)
-
-
-def _settings(spec: Pass) -> Pass:
-    return dataclasses.replace(spec, left=None, right=None)
-
-
 def adapt(recipe: Recipe | None, site: Site, as_weight: bool = False) -> Decision:
     """A recipe, less the parts that have nothing to do at this site.
 
@@ -287,11 +241,11 @@ def adapt(recipe: Recipe | None, site: Site, as_weight: bool = False) -> Decisio
     if site.is_integer:
         return Decision(None, "exact: integers", False)
     codes = f"codes in {site.stored}"
-    if site.stored and (recipe is None or _needs_a_weight(recipe)):
+    if site.stored and (recipe is None or rounds_only_weights(recipe)):
         return Decision(None, codes, True)
     if recipe is None:
         return Decision(None, "float: by rule", False)
-    if (recipe.needs_weight or _needs_a_weight(recipe)) and not (site.weight or as_weight):
+    if (recipe.needs_weight or rounds_only_weights(recipe)) and not (site.weight or as_weight):
         return Decision(None, "float: no weight", False)
     if reason := refusal(recipe, site):
         raise ValueError(
@@ -301,27 +255,6 @@ def adapt(recipe: Recipe | None, site: Site, as_weight: bool = False) -> Decisio
     if site.stored:
         return Decision(_keeping_the_weight(recipe), f"{recipe}, {codes}", True)
     return Decision(recipe, str(recipe), True)
-
-
-def refusal(recipe: Recipe, site: Site) -> str | None:
-    """Why the site cannot follow the recipe, if it cannot."""
-    if site.obstacle:
-        return f"It is computed {site.obstacle}, which cannot be quantized."
-    # The forward site stands for its gradients, whose groups lie on other axes.
-    if isinstance(operation := (site.origin or site).operation, Convolution):
-        try:
-            operation.check(recipe)
-        except ValueError as error:
-            return str(error)
-    return None
-
-
-def _needs_a_weight(recipe: Recipe) -> bool:
-    weights = (recipe.forward.right, recipe.input_grad.right)
-    is_summed = any(each.accumulator for each in recipe.passes)
-    return not is_summed and len(recipe.quantizers) == sum(
-        isinstance(w, Quantizer) for w in weights
-    )
 
 
 def _keeping_the_weight(recipe: Recipe) -> Recipe:

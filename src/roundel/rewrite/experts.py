@@ -1,7 +1,7 @@
 """Which axes of a weight count experts or layers, as far as a trace shows it."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from jax.extend import core
@@ -48,8 +48,10 @@ def indexed(
     return [Slice(v, axes, is_step) for v in views if (axes := v.dropped - before[v.name])]
 
 
-def split_of(site: Site, before: Sequence[Site]) -> Experts | None:
-    """How a product falls into its experts' dots, if it has experts."""
+def split_of(
+    site: Site, before: Sequence[Site], given: Mapping[str, Sequence[int]] | None
+) -> Experts | None:
+    """How a product falls into its experts' dots, if it has experts. `given` is `stacked=`."""
     eqn = site.eqn
     ranks = [len(shape_of(var)) for var in eqn.invars]
     if is_ragged(eqn):
@@ -62,7 +64,8 @@ def split_of(site: Site, before: Sequence[Site]) -> Experts | None:
         stacked = _as_forward(site, site.origin, dot)
     else:
         labels = (dot.lhs, dot.rhs)[site.weight_side]
-        stacked = tuple(labels[axis] for axis in _stacked_axes(site, before))
+        axes = _found_axes(site, before) if given is None else _given_axes(site, given)
+        stacked = tuple(labels[axis] for axis in axes)
     return dataclasses.replace(dot, stacked=stacked) if stacked else None
 
 
@@ -71,7 +74,26 @@ def leaf_axes(site: Site, view: View) -> set[int]:
     return set() if site.split is None else view.touched(site.split.axes_of(site.weight_side))
 
 
-def _stacked_axes(site: Site, before: Sequence[Site]) -> list[int]:
+def _given_axes(site: Site, given: Mapping[str, Sequence[int]]) -> list[int]:
+    """The weight's axes that run along its leaf's stacked ones."""
+    view, batch = site.weight[0], dot_numbers(site.eqn)[1][site.weight_side]
+    stacked, axes = set(given[view.name]), []
+    # Experts that were cut, padded or gathered lie on an axis that the view could not follow.
+    is_missing = bool(stacked - view.touched(range(len(view.axes))))
+    for axis, runs in enumerate(view.axes):
+        along = view.touched([axis])
+        if along & stacked and along - stacked:
+            raise ValueError(
+                f"The model merges the stacked axes of {view.name} with others before its product, "
+                "so their scales cannot be kept apart. Keep the axis, as in an einsum, or put "
+                f"{view.name!r}: () in stacked."
+            )
+        if along & stacked or (runs is None and is_missing and axis in batch):
+            axes.append(axis)
+    return axes
+
+
+def _found_axes(site: Site, before: Sequence[Site]) -> list[int]:
     """A weight's batch axes count experts, and so does the first axis of a stack of matrices."""
     side, view, shape = site.weight_side, site.weight[0], site.shapes[1]
     batch = list(map(int, dot_numbers(site.eqn)[1][side]))

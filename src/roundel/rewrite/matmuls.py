@@ -13,6 +13,7 @@ from roundel.ops.phases import Phases
 from roundel.ops.product import FORWARD
 from roundel.ops.recipe import Recipe
 from roundel.ops.slots import Slot
+from roundel.optim.stacking import StackedLike
 from roundel.rewrite import backward, choices, probes
 from roundel.rewrite.each_expert import each_expert
 from roundel.rewrite.interpreter import Choice, Interpreter, PerLayer, Product
@@ -25,7 +26,10 @@ from roundel.rules import Rules
 
 
 def quantize_matmuls(
-    fn: Callable[..., Any], recipe_or_rules: choices.RecipeOrRules | Phases
+    fn: Callable[..., Any],
+    recipe_or_rules: choices.RecipeOrRules | Phases,
+    *,
+    stacked: StackedLike = None,
 ) -> Callable[..., Any]:
     """`fn`, with every matmul, einsum and convolution under a recipe, forward and backward.
 
@@ -39,6 +43,8 @@ def quantize_matmuls(
         "@first" and "@last" the model's ends. A rule can also give a quantizer to a value that is
         marked with `checkpoint_name`. A weight that is a `QArray` is not rounded again, and None
         alone runs such a model with nothing else quantized. `Phases` change them during a run.
+      stacked: from paths or patterns to the axes that count experts, as for `shadow`. Each expert
+        has its own scales. By default they are found as `stacked_axes` finds them.
 
     Returns:
       `fn(params, *args, rounding_key=None, quantizer_state=None, **kwargs)`. A stochastic recipe
@@ -55,7 +61,7 @@ def quantize_matmuls(
     def quantized(
         params: Any, args: Any, kwargs: Any, rounding_key: Any, state: QuantizerState | None
     ) -> Any:
-        traced = trace(fn, params, args, kwargs)
+        traced = trace(fn, params, args, kwargs, stacked)
         if recipe_or_rules is None and not any(each.stored for each in traced.inputs):
             raise ValueError(
                 "With None for a recipe and no QArray among the arguments, nothing would be "

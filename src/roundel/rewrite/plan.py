@@ -47,6 +47,8 @@ class Context:
     """The lengths of the enclosing scans, outermost first."""
     layer_loops: tuple[int, ...] = ()
     first_layer: tuple[int, ...] = ()
+    stacked: Mapping[str, Sequence[int]] | None = None
+    """Each leaf's axes of layers and experts. With None, the products show them."""
     attention: Mapping[int, Site] = dataclasses.field(default_factory=dict)
     """Attention's sites by number, with their roles, from an earlier walk."""
     directory: Directory = dataclasses.field(default_factory=Directory)
@@ -159,11 +161,11 @@ def plan_of(traced: Traced) -> Plan:
         Flow.ACTIVATION if x.name is None else (View.whole(x.name, x.value.shape, x.stored),)
         for x in traced.inputs
     ]
-    context = Context()
+    context = Context(stacked=traced.stacked)
     plan = Planner().plan(traced.jaxpr, origins, context)
     # Only a later product shows that an earlier one gave attention's scores.
     if found := attention.sites_in(plan):
-        context = Context(attention=found)
+        context = Context(stacked=traced.stacked, attention=found)
         plan = Planner().plan(traced.jaxpr, origins, context)
     context.directory.enter(plan.sites, plan.marks)
     return plan
@@ -268,7 +270,9 @@ class Planner:
         )
         if is_readable_product(eqn):
             site = backward.recognise(site, origins, context.stack, self.sites, context.earlier)
-            site = dataclasses.replace(site, split=experts.split_of(site, self.sites))
+            site = dataclasses.replace(
+                site, split=experts.split_of(site, self.sites, context.stacked)
+            )
         self.sites.append(site)
         return site
 

@@ -12,6 +12,7 @@ import numpy as np
 from roundel.ops.names import as_recipe
 from roundel.ops.product import FORWARD
 from roundel.ops.recipe import Recipe
+from roundel.optim.stacking import StackedLike
 from roundel.rewrite import choices
 from roundel.rewrite.budgets import PASSES, mixed, worth_widening
 from roundel.rewrite.effects import Trials
@@ -120,6 +121,7 @@ def rank_matmuls(
     *,
     wide: Recipe | str | None = None,
     budget: float = 0.9,
+    stacked: StackedLike = None,
 ) -> Callable[..., Ranking]:
     """Find the layers and passes that suffer most from a recipe, and rules that spare them.
 
@@ -131,6 +133,7 @@ def rank_matmuls(
       narrow: the recipe for most of the model.
       wide: the recipe for the passes that are spared, or None for float.
       budget: the least share of the FLOPs that stays narrow.
+      stacked: as for `quantize_matmuls`.
 
     Returns:
       A function with the arguments of `quantize_matmuls`'s, which gives a `Ranking`. Call it
@@ -149,7 +152,7 @@ def rank_matmuls(
     def rank(
         params: Any, args: Any, kwargs: Any, rounding_key: Any, state: QuantizerState | None
     ) -> Ranking:
-        traced = trace(fn, params, args, kwargs)
+        traced = trace(fn, params, args, kwargs, stacked)
         plan = plan_of(traced)
         arrays = [*traced.values, *plan.consts]
         if any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in arrays):

@@ -16,6 +16,7 @@ from roundel.ops.names import as_recipe
 from roundel.ops.product import FORWARD
 from roundel.ops.recipe import Recipe
 from roundel.ops.slots import Slot
+from roundel.optim.stacking import StackedLike
 from roundel.rewrite import choices, display
 from roundel.rewrite.floating import FloatRun, checked_plan, compiled
 from roundel.rewrite.measuring import FROM_OPERANDS, FROM_SUMS, RESULT, measure
@@ -170,6 +171,7 @@ def report_matmuls(
     *,
     compare: Sequence[Recipe | str] = (),
     gradients: bool = True,
+    stacked: StackedLike = None,
 ) -> Callable[..., Report]:
     """Like `quantize_matmuls`, but the function that it returns gives a `Report`.
 
@@ -179,7 +181,7 @@ def report_matmuls(
     quantizers have state need a `quantizer_state`.
 
     Args:
-      fn, recipe_or_rules: as for `quantize_matmuls`.
+      fn, recipe_or_rules, stacked: as for `quantize_matmuls`.
       compare: more recipes, each of which is measured at every site.
       gradients: whether to measure the backward passes of `fn`'s first float result. That should
         be the loss; any other gets a Gaussian cotangent.
@@ -199,7 +201,7 @@ def report_matmuls(
     def report(
         params: Any, args: Any, kwargs: Any, rounding_key: Any, state: QuantizerState | None
     ) -> Report:
-        traced = trace(fn, params, args, kwargs)
+        traced = trace(fn, params, args, kwargs, stacked)
         plan = checked_plan(rules, traced)
         tallies = {}
         if not any(isinstance(x, jax.ShapeDtypeStruct) for x in traced.values):

@@ -17,6 +17,7 @@ from roundel.ops.recipe import Recipe
 from roundel.ops.slots import Slot
 from roundel.ops.stateful import LearnedStep, Memory, StatefulQuantizer
 from roundel.optim.hyperparams import version
+from roundel.optim.stacking import StackedLike
 from roundel.rewrite import choices
 from roundel.rewrite.plan import plan_of
 from roundel.rewrite.signatures import with_rounding_key
@@ -84,11 +85,13 @@ def init_quantizers(
     recipe_or_rules: choices.RecipeOrRules | Phases,
     *,
     total_steps: int | None = None,
+    stacked: StackedLike = None,
 ) -> Callable[..., QuantizerState]:
     """A function with `fn`'s arguments, which gives the state for `quantize_matmuls`.
 
     It reads only their shapes. A recipe that has no state gets one that counts steps, so one
-    training loop serves every recipe. `total_steps` is for phases that begin at a share of the run.
+    training loop serves every recipe. `total_steps` is for phases that begin at a share of the run,
+    and `stacked` is as for `quantize_matmuls`.
 
     >>> layer = lambda params, x: x @ params["w"]
     >>> state = init_quantizers(layer, "lsq4")({"w": jnp.ones((8, 3))}, jnp.ones((2, 8)))
@@ -100,7 +103,7 @@ def init_quantizers(
     all_rules = rules_by_phase(recipe_or_rules)
 
     def init(params: Any, args: Any, kwargs: Any, rounding_key: Any) -> QuantizerState:
-        plan = plan_of(trace(fn, params, args, kwargs))
+        plan = plan_of(trace(fn, params, args, kwargs, stacked))
         for rules in all_rules:
             choices.check(rules, plan.sites_and_marks, plan.rule_sites)
         found = {name: _memories(site, all_rules) for name, site in _named(plan.sites_and_marks)}

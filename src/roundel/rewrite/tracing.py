@@ -11,6 +11,7 @@ from jax.extend import core
 
 from roundel.arrays.qarray import decode, is_qarray
 from roundel.formats.base import Format
+from roundel.optim.stacking import StackedLike, Stacking
 from roundel.rules import path_name
 
 
@@ -34,6 +35,8 @@ class Traced:
     rebuild: Callable[[Sequence[Any]], tuple[Any, Any]]
     """From the jaxpr's outputs to (result, changed state)."""
     nodes: list[Any]
+    stacked: dict[str, tuple[int, ...]] | None = None
+    """Each leaf's axes of layers and experts, if the caller has given them."""
 
     @property
     def values(self) -> list[Any]:
@@ -50,7 +53,9 @@ class Traced:
         return result
 
 
-def trace(fn: Callable[..., Any], params: Any, args: Any, kwargs: Any) -> Traced:
+def trace(
+    fn: Callable[..., Any], params: Any, args: Any, kwargs: Any, stacked: StackedLike = None
+) -> Traced:
     """Trace `fn(params, *args, **kwargs)`. Whatever is not an array reaches `fn` as it is."""
     fn, params, args = unbound(fn, params, args)
     leaves, treedef = jax.tree.flatten_with_path((params, args, kwargs), _is_node_or_qarray)
@@ -84,7 +89,17 @@ def trace(fn: Callable[..., Any], params: Any, args: Any, kwargs: Any) -> Traced
         return [value for _, value in outputs]
 
     jaxpr = jax.make_jaxpr(flat)(*(each.value for each in inputs))
-    return Traced(jaxpr, inputs, rebuilders[0], nodes)
+    return Traced(jaxpr, inputs, rebuilders[0], nodes, _stacked_axes(stacked, inputs))
+
+
+def _stacked_axes(stacked: StackedLike, inputs: list[Input]) -> dict[str, tuple[int, ...]] | None:
+    if stacked is None:
+        return None
+    leaves = {x.name: np.broadcast_to(0, x.value.shape) for x in inputs if x.name is not None}
+    stacking = Stacking.of(stacked)
+    if list(leaves) == ["params"]:  # A bare array, which has no path for an optimizer.
+        return {"params": stacking.over(leaves["params"])[0]}
+    return dict(zip(sorted(leaves), stacking.over(leaves), strict=True))
 
 
 def unbound(fn: Callable[..., Any], params: Any, args: Any) -> tuple[Callable[..., Any], Any, Any]:

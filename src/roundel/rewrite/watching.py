@@ -12,6 +12,7 @@ from jaxtyping import Array
 
 from roundel.ops.phases import Phases
 from roundel.ops.slots import Slot
+from roundel.optim.stacking import StackedLike
 from roundel.rewrite import choices, probes
 from roundel.rewrite.matmuls import run_under
 from roundel.rewrite.order import array_times
@@ -31,6 +32,7 @@ def watch_matmuls(
     recipe_or_rules: choices.RecipeOrRules | Phases,
     *,
     has_aux: bool = False,
+    stacked: StackedLike = None,
 ) -> Callable[..., tuple[Any, Any, StepStatistics]]:
     """`jax.value_and_grad(quantize_matmuls(fn, recipe_or_rules))`, with the step's statistics.
 
@@ -39,6 +41,7 @@ def watch_matmuls(
         is `nnx.grad`'s.
       recipe_or_rules: as for `quantize_matmuls`. None watches the ranges of a float step.
       has_aux: whether `fn` returns a pair, of the loss and anything else.
+      stacked: as for `quantize_matmuls`.
 
     Returns:
       A function with the arguments of `quantize_matmuls`'s, for use under `jit`. It gives
@@ -64,7 +67,7 @@ def watch_matmuls(
 
         def loss(params: Any, state: Any, blanks: probes.Notes, args: Any, kwargs: Any) -> Any:
             slots = {number: Slot(probe=x, watcher=Watcher()) for number, x in blanks.items()}
-            traced = trace(function, params, args, kwargs)
+            traced = trace(function, params, args, kwargs, stacked)
             value, notes = run_under(all_rules, traced, rounding_key, state, slots)
             return _loss_in(value, has_aux), (value, notes)
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+import roundel as rd
 from tests import golden
 from torch_bridge import reference
 
@@ -96,3 +97,15 @@ def test_floats_equal_a_cast(name, dtype):
 )
 def test_worked_examples(name, x, expected):
     np.testing.assert_array_equal(reference.quantize(torch.tensor(x), name), expected)
+
+
+def test_a_scales_settings_are_followed_and_other_formats_refused():
+    x = (
+        torch.randn(8, 32, generator=torch.Generator().manual_seed(0))
+        * torch.logspace(-4, 1, 8)[:, None]
+    )
+    for name in "nvfp4-target5.647-ceiling255.99", "fp4_e2m1-scaled-g16-least0.01-target4.1":
+        np.testing.assert_array_equal(reference.quantize(x, name), rd.quantize(x.numpy(), name))
+    for name in "nf4", "ternary", "mx4", "posit8", "int4-by-e5m2", "nvfp4-4over6":
+        with pytest.raises(ValueError, match=f"no torch reference for {rd.parse_format(name)}"):
+            reference.quantize(x, name)

@@ -46,8 +46,9 @@ def test_a_bfloat16_model_loads_with_the_scales_that_were_tuned(tmp_path, format
     assert_loads_the_decoded_values(tmp_path, decoder(dtype=torch.bfloat16), format)
 
 
-def test_nvfp4_loads_within_the_rounding_to_bfloat16(tmp_path):
-    config, tensors = quantized(decoder(), "nvfp4")
+@pytest.mark.parametrize("format", ["nvfp4", "nvfp4-4over6"])
+def test_nvfp4_loads_within_the_rounding_to_bfloat16(tmp_path, format):
+    config, tensors = quantized(decoder(), format)
     compressed_tensors.write(tmp_path, config, tensors)
     loaded = load(tmp_path)
     assert logits(loaded).dtype == torch.bfloat16

@@ -208,10 +208,17 @@ def test_what_is_not_implemented_is_refused_by_name():
         rd.learn_rounding(model, {"w": W}, X, X @ W, untunable, key=KEY)
 
 
-def test_tuning_refuses_a_recipe_with_state():
+@pytest.mark.parametrize(
+    ("recipe", "message"),
+    [
+        (rd.Recipe.fp8_delayed(), "has a Delayed, whose state comes from training"),
+        (rd.Recipe(rd.Pass("fp8_e4m3", "fp8_e4m3", accumulator="h100")), "has an accumulator"),
+    ],
+)
+def test_tuning_refuses_what_it_would_not_run(recipe, message):
     for learn, *formats in (rd.learn_rounding, "nf4"), (rd.learn_rotation,):
-        with pytest.raises(ValueError, match="has a Delayed, whose state comes from training"):
-            learn(model, {"w": W}, X, X @ W, *formats, recipe=rd.Recipe.fp8_delayed(), key=KEY)
+        with pytest.raises(ValueError, match=message):
+            learn(model, {"w": W}, X, X @ W, *formats, recipe=recipe, key=KEY)
 
 
 def test_mistakes_are_named():

@@ -82,7 +82,7 @@ def bitnet_int8(x):
 
 def small_scales(x):
     def one(values):
-        scale = cast(max(np.abs(values).max() / F32(6), 2.0**-16), float8_e5m2)
+        scale = cast(max(np.abs(values).max() / F32(4), 2.0**-16), float8_e5m2)
         return cast(values / scale, float4_e2m1fn) * scale
 
     return blockwise(x, (1, 16), one)
@@ -99,7 +99,7 @@ FORMATS = {
     "nvfp4-subscales-target6.072-ceiling255.99": (nv(6.072, 255.99), 4.5, None),
     "ternary": (ternary, 2, None),
     "bitnet_int8": (bitnet_int8, 8 + 32 / 512, None),
-    "fp4_e2m1-scaled-g16-by-fp8_e5m2": (small_scales, 4.5, None),
+    "fp4_e2m1-scaled-g16-target4-by-fp8_e5m2": (small_scales, 4.5, None),
 }
 
 
@@ -154,6 +154,10 @@ def test_nested_runs_follow_axes_that_are_read_as_one(name):
     for shape in (), (1,), (0, 3), (3, 0):
         back = jax.eval_shape(lambda x: rd.decode(rd.encode(x, name)), np.ones(shape, F32))
         assert back.shape == shape
+
+
+def test_a_scales_type_may_be_one_of_jaxs():
+    assert rd.Int(4, 16, scale_dtype=float8_e4m3fn) == rd.parse_format("int4-g16-by-fp8_e4m3")
 
 
 def test_a_scale_with_no_code_for_nan_does_not_hide_one():

@@ -10,7 +10,7 @@ from typing import Any
 from roundel.arrays.qarray import QArray
 from roundel.arrays.quantize import Quantizer
 from roundel.export.layers import Origin
-from roundel.formats.names import as_format
+from roundel.formats.names import as_format, require_name
 from roundel.rules import Rules
 from roundel.spelling import did_you_mean
 from torch_bridge.pretrained.files import read_json
@@ -76,6 +76,7 @@ class Exports:
                 format = choice.format if isinstance(choice, Quantizer) else choice
                 for writer in self.writers.values():
                     writer.check_format(name, format)
+                require_name(format, name)  # Each finished block is saved.
 
     def check(self, source: Source, layers: Mapping[str, Any]) -> list[str]:
         """Refuse layers that an export cannot hold. Returns what the user should know of each."""

@@ -57,9 +57,10 @@ def quantize(
         if isinstance(format, NVFP4):
             scale = _nvfp4_scale(amax, format)
         else:
-            scale = _stored(
-                _single(amax.clamp(min=format.least)) / _largest(format.element), format.scale_dtype
+            target = (
+                float(torch.tensor(format.target)) if format.target else _largest(format.element)
             )
+            scale = _stored(_single(amax.clamp(min=format.least)) / target, format.scale_dtype)
         # A scale of zero leaves each value only its sign.
         y = scale * _element(_single(values / scale.where(scale != 0, 1)), format.element, rounding)
     return torch.where(amax.isfinite(), y, math.nan).float().to(x.dtype)

@@ -16,7 +16,7 @@ from roundel.arrays.blocking import hashable_axis
 from roundel.arrays.qarray import PARTS, QArray, encode, is_qarray
 from roundel.formats.base import Format, name_of
 from roundel.formats.elements.protocol import run_apart
-from roundel.formats.names import UnknownFormatError, has_name
+from roundel.formats.names import UnknownFormatError, require_name
 from roundel.formats.scaled import element_of
 from roundel.rules import leaf_names, named_leaves
 
@@ -99,11 +99,7 @@ def write_whole(path: Path, content: bytes) -> None:
 
 
 def _describe(name: str, array: QArray) -> dict[str, Any]:
-    if not has_name(array.format):
-        raise ValueError(
-            f"{name!r} is in {array.format}, which has no name that `load` could read. Call "
-            "roundel.register_format(name, format), before saving and before loading."
-        )
+    require_name(array.format, name)
     sample = _sample(array.format)
     return ({} if sample is None else {"sample": sample.tolist()}) | {
         "format": name_of(array.format),

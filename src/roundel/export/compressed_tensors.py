@@ -158,8 +158,12 @@ def _unfusable(
 
 
 def _packing(name: str, format: Format) -> str:
-    is_int = isinstance(format, Int) and isinstance(format.group, int | str)
-    if is_int and format.bits <= 8 and vars(format)["scale_dtype"] in SCALE_DTYPES:
+    if (
+        isinstance(format, Int)
+        and isinstance(format.group, int | str)
+        and format.bits <= 8
+        and format.scale_dtype in SCALE_DTYPES
+    ):
         return _INT
     if is_mxfp4(format):
         return _MXFP4

@@ -147,15 +147,23 @@ def register_format(name: str, format: Format) -> Format:
     if known is not None and not (name in registry.FORMATS and repr(known) == repr(format)):
         raise ValueError(f"{name!r} is already the name of {known!r}. Choose another name.")
     check_codes(element_of(format))
-    if has_name(format):
+    if _has_name(format):
         registry.FORMATS[name] = format  # Files go on holding the name that more programs know.
     else:
         registry.add(name, format)
     return format
 
 
-def has_name(format: Format) -> bool:
-    """Whether the format can be read back from its name."""
+def require_name(format: Format, owner: str) -> None:
+    """Refuse a format that could not be read back from a file."""
+    if not _has_name(format):
+        raise ValueError(
+            f"{owner!r} is in {format}, which has no name that `load` could read. Call "
+            "roundel.register_format(name, format), before saving and before loading."
+        )
+
+
+def _has_name(format: Format) -> bool:
     return _read(name_of(format)) == format
 
 

@@ -20,6 +20,13 @@ from roundel.formats.scalings.protocol import Block as Block
 from roundel.formats.scalings.protocol import Scaling
 from roundel.formats.scalings.two_level import TwoLevelScaling
 
+_JAX_NAMES = {
+    "float8_e4m3fn": "fp8_e4m3",
+    "float8_e5m2": "fp8_e5m2",
+    "float8_e4m3": "e4m3",
+    "float8_e3m4": "e3m4",
+    "float4_e2m1fn": "fp4_e2m1",
+}
 MX_ELEMENTS: dict[str, Element] = {
     "mxfp8_e4m3": NAMED_FLOATS["fp8_e4m3"],
     "mxfp8_e5m2": NAMED_FLOATS["fp8_e5m2"],
@@ -83,7 +90,7 @@ class ScaledFormat(Format):
     def _check_scale_dtype(self, dtype: Any) -> None:
         """Keeps the name of a type that is stored as itself, and any other as an element."""
         given = dtype if isinstance(dtype, str | Element) else jnp.dtype(dtype).name
-        kind = _parsed(given) if isinstance(given, str) else given
+        kind = _parsed(_JAX_NAMES.get(given, given)) if isinstance(given, str) else given
         if not isinstance(kind, Element):
             raise ValueError(
                 f"{type(self).__name__}'s scale_dtype must be 'float16', 'bfloat16', 'float32', or "
@@ -100,7 +107,7 @@ class ScaledFormat(Format):
 
     def _check_number(self, field: str, low: float, high: float) -> None:
         value = getattr(self, field)
-        if not isinstance(value, numbers.Real) or not low <= value <= high:
+        if not isinstance(value, numbers.Real) or not low <= float(value) <= high:
             raise ValueError(
                 f"{type(self).__name__}'s {field} must be a number from {low:g} to {high:g}, "
                 f"not {value!r}."
@@ -317,6 +324,8 @@ class Scaled(SizedByElement):
       scale_dtype: as for `Int`.
       rule: with "absmean", the scale is the block's mean magnitude, as in BitNet.
       least: a floor under the amax, or under the mean.
+      target: the element that the amax, or the mean, is aimed at. By default it is the largest, or
+        1 for the mean. Posits, which are finest near 1, want far less than their largest.
 
     >>> str(Scaled("fp8_e4m3", block=128)), str(Scaled("fp4_e2m1", 16, "e5m2"))
     ('fp8_e4m3-scaled-g128', 'fp4_e2m1-scaled-g16-by-e5m2')
@@ -328,6 +337,7 @@ class Scaled(SizedByElement):
     _: dataclasses.KW_ONLY
     rule: Literal["absmax", "absmean"] = "absmax"
     least: float = 0.0
+    target: float | None = None
 
     def __post_init__(self) -> None:
         self._check_element()
@@ -335,11 +345,13 @@ class Scaled(SizedByElement):
         self._check_scale_dtype(self.scale_dtype)
         self._check_choice("rule", ("absmax", "absmean"))
         self._check_number("least", 0, 1e15)
+        if self.target is not None:
+            self._check_number("target", 1e-15, 1e15)
         self.scaling.check(element_of(self), self.block)
 
     @property
     def scaling(self) -> Scaling:
-        return FloatScaling(self.rule, self.scale_dtype, self.least)
+        return FloatScaling(self.rule, self.scale_dtype, self.least, self.target)
 
     def __str__(self) -> str:
         return self._registered_name() or join_name(
@@ -347,6 +359,7 @@ class Scaled(SizedByElement):
             self._block_name(None),
             self.rule == "absmean" and "absmean",
             self.least > 0 and _number_name("least", self.least),
+            self.target is not None and _number_name("target", self.target),
             self._scale_name("float32"),
         )
 

@@ -138,6 +138,11 @@ def forward_rules(recipe_or_rules: choices.RecipeOrRules) -> Rules[Recipe | None
     """Rules for recipes whose forward pass can run while weights are tuned."""
     rules = choices.recipe_rules(recipe_or_rules)
     for recipe in (recipe for _, recipe in rules.pairs if recipe is not None):
+        if recipe.forward.accumulator is not None:
+            raise ValueError(
+                f"The recipe {recipe} has an accumulator in its forward pass, but weights are "
+                "tuned with float32 sums. Leave it out here, and use it to evaluate the result."
+            )
         for operand in (recipe.forward.left, recipe.forward.right):
             if isinstance(operand, StatefulQuantizer):
                 raise ValueError(

@@ -19,7 +19,8 @@ SCALE_DTYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32"}
 class FloatScaling(Scaling):
     """A scale rounded to `dtype`, which may be any element type. Before that, the rules give
 
-    absmax: max(amax, least) / largest element;  absmean: max(mean magnitude, least);
+    absmax: max(amax, least) / `target`, which is the largest element by default;
+    absmean: max(mean magnitude, least) / `target`, which is 1 by default;
     extreme: the signed extreme / lowest element;
     minmax: (max - min) / the elements' span, with a zero point.
     """
@@ -27,6 +28,7 @@ class FloatScaling(Scaling):
     rule: Literal["absmax", "absmean", "extreme", "minmax"]
     dtype: str | Element = "float32"
     least: float = 0.0
+    target: float | None = None
 
     def __post_init__(self) -> None:
         check_choice(self, "rule", ("absmax", "absmean", "extreme", "minmax"))
@@ -38,10 +40,6 @@ class FloatScaling(Scaling):
             )
         if self._type.max <= 0 or (self.rule == "extreme" and self._type.min > -self._type.max):
             raise ValueError(f"{self.dtype} lacks the sign of some scales. Use a signed type.")
-        if not 0 <= self.least < 2.0**127 or (self.least and not self.rule.startswith("abs")):
-            raise ValueError(
-                f"least is a finite floor, from 0 on, for absmax or absmean: not {self.least!r}."
-            )
 
     @property
     def _type(self) -> Element:
@@ -65,9 +63,11 @@ class FloatScaling(Scaling):
 
     def fit(self, x: Array, element: Element, blocks: Blocks) -> Scales:
         if self.rule == "absmax":
-            return Scales(self.store(blocks.divide(self._floored(blocks.amax(x)), element.max)))
+            amax = self._floored(blocks.amax(x))
+            return Scales(self.store(blocks.divide(amax, self.target or element.max)))
         if self.rule == "absmean":
-            return Scales(self.store(self._floored(blocks.mean(jnp.abs(x)))))
+            mean = self._floored(blocks.mean(jnp.abs(x)))
+            return Scales(self.store(blocks.divide(mean, self.target or 1.0)))
         if self.rule == "extreme":
             return Scales(self.store(blocks.extreme(x) * (1 / element.min)))
         above, below = blocks.range(x)

@@ -2,7 +2,6 @@
 
 import os
 
-import jax
 import ml_dtypes
 import numpy as np
 import pytest
@@ -56,17 +55,16 @@ def operands(format, length, seed=0):
     return a, b
 
 
-def dots(accumulator, format, a, b, c=0.0, key=None):
-    c = np.broadcast_to(np.float32(c), len(a))[:, None, None]
-    settings = {"accumulator": accumulator, "format": format, "key": key}
-    return np.ravel(rd.multiply_add(a[:, None, :], b[:, :, None], c, **settings))
+def marked(accumulator, format, *rest):
+    marks = [pytest.mark.optimized] * (accumulator in ("h100", "float32"))
+    return pytest.param(accumulator, format, *rest, id=f"{format}@{accumulator}", marks=marks)
 
 
-@pytest.mark.parametrize(
-    ("accumulator", "format", "terms", "step"),
-    [pytest.param(*case, id=f"{case[1]}@{case[0]}") for case in CASES],
-)
+@pytest.mark.parametrize(("accumulator", "format", "terms", "step"), [marked(*x) for x in CASES])
 def test_steps_equal_exact_fractions(accumulator, format, terms, step):
     a, b = operands(format, 3 * terms + 1)
     expected = [oracle.dot(step, terms, *pair) for pair in zip(a, b, strict=True)]
-    oracle.assert_same(dots(accumulator, format, a, b), expected)
+    if format in ("float16", "bfloat16"):
+        a, b, format = a.astype(DTYPES[format]), b.astype(DTYPES[format]), None
+    ours = rd.multiply_add(a[:, None, :], b[:, :, None], accumulator=accumulator, format=format)
+    oracle.assert_same(np.ravel(ours), expected)

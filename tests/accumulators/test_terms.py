@@ -48,7 +48,7 @@ def random_dot(seed):
 
 
 def all_terms(terms, side, x):
-    factors, exists = terms.take(side, x, jnp.arange(terms.length))
+    factors, exists = terms.take(side, terms.arrange(side, x), jnp.arange(terms.length))
     return factors, jnp.broadcast_to(exists, factors.shape)
 
 
@@ -74,7 +74,9 @@ def test_the_terms_add_up_to_each_pass_and_runs_stay_in_one_block(draw, seed):
                 format = rd.BFP(3, [2, 3, 4, 12, (2, 2), "channel"][rng.integers(6)])
                 axes = operation.axes(stage, False)[side].axis_for(format)
                 blocking = Blocking.of(format, x.shape, axes if rng.random() < 0.7 else -1)
-                numbers = blocking.expand(jnp.arange(np.prod(blocking.counts)).reshape(blocking.counts))
+                numbers = blocking.expand(
+                    jnp.arange(np.prod(blocking.counts)).reshape(blocking.counts)
+                )
                 blocks.append(all_terms(terms, side, numbers))
                 runs.append(terms.run(side, blocking) or terms.length)
         result, pull = jax.vjp(function, *operands[0])
@@ -90,7 +92,9 @@ def test_the_terms_add_up_to_each_pass_and_runs_stay_in_one_block(draw, seed):
 def test_runs_are_as_long_as_the_blocks_allow():
     def runs(operation, stage, format, *shapes):
         terms, axes = operation.terms(stage, *shapes), operation.axes(stage, False)
-        blockings = [Blocking.of(format, s, a.axis_for(format)) for s, a in zip(shapes, axes, strict=True)]
+        blockings = [
+            Blocking.of(format, s, a.axis_for(format)) for s, a in zip(shapes, axes, strict=True)
+        ]
         return [terms.run(side, blocking) for side, blocking in enumerate(blockings)]
 
     dense = Dot.of(3, 2, (((2,), (0,)), ((), ())))

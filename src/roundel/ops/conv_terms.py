@@ -54,12 +54,13 @@ class Windows:
             is_pointwise = {*kernel, *self.window_strides, *self.lhs_dilation} <= {1}
             sliding = (), () if is_pointwise and not np.any(self.padding) else input[1:-1]
         take = functools.partial(self._take, stage, lengths)
-        return Terms(lengths, axes, take, functools.partial(self._finish, stage), sliding)
+        arrange, finish = (functools.partial(f, stage) for f in (self._arrange, self._finish))
+        return Terms(lengths, axes, arrange, take, finish, sliding)
 
     def _take(
         self, stage: int, lengths: tuple[int, ...], side: int, x: Array, positions: Array
     ) -> tuple[Array, Array | bool]:
-        role, result = _ROLES[stage][side], self._view_shape(_ROLES[stage][2])
+        result = self._view_shape(_ROLES[stage][2])
         # A sum's rows and columns are the result's first axes and its last ones.
         cut = 1 if _ROLES[stage][2] == _WEIGHT else len(result) - 1
         free_shape = result[cut:] if side else result[:cut]
@@ -81,7 +82,7 @@ class Windows:
         else:
             space, exists = self._places(_INPUT, term[1:], free[:-1])
             index = [term[0], *space, free[-1]]
-        factors = self._viewed(role, x)[:, *index].swapaxes(0, 1)
+        factors = x[:, *index].swapaxes(0, 1)
         return factors, exists if isinstance(exists, bool) else exists[:, None]
 
     def _places(
@@ -123,13 +124,14 @@ class Windows:
         shape[self._grouped_axis(role)] //= self._groups
         return tuple(shape)
 
-    def _viewed(self, role: int, x: Array) -> Array:
+    def _arrange(self, stage: int, side: int, x: Array) -> Array:
+        role = _ROLES[stage][side]
         shape, axis = self._view_shape(role), self._grouped_axis(role)
         x = x.transpose(self._order(role)).reshape(*shape[:axis], self._groups, *shape[axis:])
         return jnp.moveaxis(x, axis, 0)
 
     def _finish(self, stage: int, sums: Array) -> Array:
-        """The inverse of `_viewed`, for the result."""
+        """The inverse of `_arrange`, for the result."""
         role = _ROLES[stage][2]
         x = jnp.moveaxis(sums.reshape(-1, *self._view_shape(role)), 0, self._grouped_axis(role))
         order = self._order(role)

@@ -118,10 +118,12 @@ class Dot:
         free = _without(labels[0], labels[1]), _without(labels[1], labels[0])
         batch = _without(result, free[0] + free[1])
 
-        def take(side: int, x: Array, positions: Array) -> tuple[Array, bool]:
+        def arrange(side: int, x: Array) -> Array:
             groups = contracted, batch, free[side]
             sizes = [math.prod(lengths[label] for label in group) for group in groups]
-            matrices = lax.transpose(x, _places(sum(groups, ()), labels[side])).reshape(sizes)
+            return lax.transpose(x, _places(sum(groups, ()), labels[side])).reshape(sizes)
+
+        def take(side: int, matrices: Array, positions: Array) -> tuple[Array, bool]:
             return matrices[positions], True
 
         def finish(sums: Array) -> Array:
@@ -129,7 +131,7 @@ class Dot:
             return lax.transpose(sums.reshape([lengths[x] for x in order]), _places(result, order))
 
         axes = _places(contracted, labels[0]), _places(contracted, labels[1])
-        return Terms(tuple(lengths[label] for label in contracted), axes, take, finish)
+        return Terms(tuple(lengths[label] for label in contracted), axes, arrange, take, finish)
 
     def compute(self, stage: int, left: Array, right: Array) -> Array:
         left_labels, right_labels, result = self._labels(stage)

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -87,8 +87,11 @@ def split(x: Array, min_exponent: int = _LOWEST_EXPONENT) -> tuple[Array, Array]
     field = (bits >> 23) & 0xFF
     digits = (bits & exact.MANTISSA_MASK) | jnp.where(field == 0, 0, 2**23)
     integer, shift = digits.astype(jnp.float32), jnp.maximum(field, 1) - 150
-    exponent = jnp.maximum(exact.exponent_of(integer) + shift, min_exponent)
-    size = integer * _power_of_two(shift - exponent)
+    if min_exponent == -126:  # Float32's own fields say it all.
+        exponent, size = shift + 23, integer * 2.0**-23
+    else:
+        exponent = jnp.maximum(exact.exponent_of(integer) + shift, min_exponent)
+        size = integer * _power_of_two(shift - exponent)
     return jnp.where(bits < 0, -size, size), jnp.where(digits == 0, NO_EXPONENT, exponent)
 
 
@@ -140,7 +143,7 @@ def aligned_sum(
     E is the largest exponent, and at least `lowest`. An addend is below 2^(its exponent +
     `integer_bits`). With `sticky`, one that loses anything becomes odd, for a rounding to see.
     """
-    leading = functools.reduce(jnp.maximum, [addend.exponent for addend in addends])
+    leading = in_pairs(jnp.maximum, [addend.exponent for addend in addends])
     shift = jnp.maximum(leading, lowest) - fraction_bits
     lower_limbs = (fraction_bits + integer_bits - 1) // LIMB_BITS
     top_shift = shift + LIMB_BITS * lower_limbs
@@ -152,11 +155,19 @@ def aligned_sum(
         aligned.append([part * factor for part in addend.parts])
     if len(addends) << (fraction_bits + integer_bits) <= 2**FLOAT32_BITS and not sticky:
         # Float32 holds such a sum, and a conversion for each addend is slower than a cut.
-        total = functools.reduce(operator.add, [_cut(x) for parts in aligned for x in parts])
+        total = in_pairs(operator.add, [jnp.trunc(x) for parts in aligned for x in parts])
         return Sum(Wide((total.astype(jnp.int32),)), shift)
     rows = [_limbs(parts, lower_limbs, sticky) for parts in aligned]
     top_bits = fraction_bits + integer_bits - LIMB_BITS * lower_limbs
     return Sum(Wide.sum(list(zip(*rows, strict=True)), top_bits), shift)
+
+
+def in_pairs(combine: Callable[[Array, Array], Array], xs: Sequence[Array]) -> Array:
+    """Reduce by a balanced tree. In a chain, a processor would wait for each link in turn."""
+    if len(xs) == 1:
+        return xs[0]
+    half = len(xs) // 2
+    return combine(in_pairs(combine, xs[:half]), in_pairs(combine, xs[half:]))
 
 
 def _limbs(parts: list[Array], lower_limbs: int, sticky: bool) -> list[Array]:
@@ -164,7 +175,7 @@ def _limbs(parts: list[Array], lower_limbs: int, sticky: bool) -> list[Array]:
     limbs: list[Array] = []
     for _ in range(lower_limbs + 1):
         limbs.insert(0, functools.reduce(operator.add, [x.astype(jnp.int32) for x in parts]))
-        parts = [(x - _cut(x)) * 2.0**LIMB_BITS for x in parts]
+        parts = [(x - jnp.trunc(x)) * 2.0**LIMB_BITS for x in parts]
     if sticky:
         lost = jnp.sign(functools.reduce(operator.add, parts)).astype(jnp.int32)
         limbs[0] += jnp.where(limbs[0] & 1, 0, lost)
@@ -180,12 +191,6 @@ def _long_product(a: Array, b: Array) -> tuple[Array, Array]:
     lower = (x * y) & 0xFFFFFF
     sign = jnp.sign(a) * jnp.sign(b)
     return upper.astype(jnp.float32) * sign * 2.0**-22, lower.astype(jnp.float32) * sign * 2.0**-46
-
-
-def _cut(x: Array) -> Array:
-    """`jnp.trunc`, which rounds both ways and then chooses, with one rounding."""
-    sign = exact.to_bits(x) & ~exact.MAGNITUDE_MASK
-    return exact.from_bits(exact.to_bits(jnp.floor(jnp.abs(x))) | sign)
 
 
 def _power_of_two(exponent: Array) -> Array:

@@ -73,12 +73,17 @@ def _multiply_add(
     shape = (*a.shape[:-1], b.shape[-1])
     c = jnp.broadcast_to(c.astype(jnp.float32), shape)
     if not (accumulator.promote or isinstance(accumulator.format, FixedSum)):
-        c = quantize(c, accumulator.format)
+        c = _rounded(c, accumulator.format)
     if a.size == 0 or b.size == 0:
         return c
     left, right = (
-        Copy(quantize(x.astype(jnp.float32), element).reshape(-1, *x.shape[-2:]), format=element)
+        Copy(_rounded(x, element).reshape(-1, *x.shape[-2:]), format=element)
         for x, element in zip((a, b), elements, strict=True)
     )
     start = c.reshape(-1, *shape[-2:])
     return summed(accumulator, _STACKED, FORWARD, left, right, key, start).reshape(shape)
+
+
+def _rounded(x: Array, format: Format) -> Array:
+    wide = x.astype(jnp.float32)
+    return wide if format == as_format(x.dtype.name) else quantize(wide, format)

@@ -1,4 +1,4 @@
-"""The loops over a sum's terms: over promotions, over chunks that are read at once, over steps."""
+"""The loops over a sum's terms: over promotions, and over the steps between two of them."""
 
 import dataclasses
 from typing import NamedTuple, TypeAlias
@@ -15,17 +15,15 @@ from roundel.ops.accumulators.plan import Operand, Plan
 from roundel.ops.accumulators.steps import Running
 from roundel.ops.accumulators.terms import Terms
 
-_CHUNK = 256
-"""Terms that are read and taken apart at once. It bounds the memory."""
 _COLUMNS = 64
 """A step's factors for this many columns stay in a CPU's first cache, which doubles the speed."""
 _TF32_MASK = ~(2**13 - 1)
 _Total: TypeAlias = tuple[Array, Array | None]
-_Ahead: TypeAlias = tuple[Running, tuple[Factor, Factor]]
+_Ahead: TypeAlias = tuple[Array, Running, tuple[Factor, Factor]]
 
 
 class Side(NamedTuple):
-    """An operand's float32 elements, and the scales that `kind` describes, in the same shape."""
+    """An operand's float32 elements, and the scales that `kind` describes, in one shape."""
 
     elements: Array
     scales: Array | None
@@ -39,6 +37,7 @@ class Loop:
     plan: Plan
     terms: Terms
     sides: tuple[Side, Side]
+    """As `terms.arrange` lays them out."""
     key: Array | None
 
     def sums(self, start: Array | None, watched: bool) -> tuple[Array, Array]:
@@ -72,47 +71,30 @@ class Loop:
 
     def _interval(self, running: Running, first: Array | int, length: int) -> Running:
         """Add up to `length` terms, from the term `first` on."""
-        terms = self.plan.step.terms
-        steps = -(-length // terms)
-        chunks = -(-steps // max(1, _CHUNK // terms))
-        chunk = -(-steps // chunks) * terms
-        end = jnp.minimum(first + length, self.terms.length)
+        step, end = self.plan.step, jnp.minimum(first + length, self.terms.length)
 
-        def add_chunk(number: Array, running: Running) -> Running:
-            return self._chunk(running, first + number * chunk, chunk, end)
+        def factors_from(position: Array) -> tuple[Factor, Factor]:
+            left, right = (self._factors(x, position + jnp.arange(step.terms), end) for x in (0, 1))
+            # What one row of a tile reads lies together in memory.
+            left = Factor(*(jnp.moveaxis(x, 0, -1)[None] for x in left))
+            return left, Factor(*(jnp.moveaxis(self._tiled(x), 0, -2) for x in right))
 
-        return lax.fori_loop(0, chunks, add_chunk, running)
-
-    def _chunk(self, running: Running, first: Array, length: int, end: Array) -> Running:
-        step, positions = self.plan.step, first + jnp.arange(length)
-        left, right = (self._factors(side, positions, end) for side in (0, 1))
-
-        def by_step(x: Array) -> Array:
-            return x.reshape(-1, step.terms, *x.shape[1:])
-
-        # What one row of a tile reads in a step lies together in memory.
-        left = Factor(*(jnp.moveaxis(by_step(x[:, None]), 1, -1) for x in left))
-        right = Factor(*(jnp.moveaxis(by_step(self._tiled(x)), 1, -2) for x in right))
-
-        def factors_of(number: Array | int) -> tuple[Factor, Factor]:
-            return jax.tree.map(
-                lambda x: lax.dynamic_index_in_dim(x, number, 0, False), (left, right)
-            )
-
-        # Each step slices for the next. With a slice fused into it, a CPU's loop is not vectorized.
-        def add_step(number: Array, carry: _Ahead) -> _Ahead:
-            running, (a, b) = carry
+        # Each step reads the next one's factors. Otherwise XLA would fuse their reading into the
+        # loop over the sums, which would then repeat it for each, and not be vectorized.
+        def add_step(carry: _Ahead) -> _Ahead:
+            position, (before, flags), flat = carry
+            a, b = jax.tree.map(lambda x, like: x.reshape(like.shape), flat, factors)
             pairs = [(_term(a, place, -1), _term(b, place, -2)) for place in range(step.terms)]
-            key = None if self.key is None else noise.fold(self.key, first + number * step.terms)
-            content, overflowed = step(running.content, Products(pairs, self.plan.grids), key)
-            flags = running.overflowed
+            key = None if self.key is None else noise.fold(self.key, position)
+            content, overflowed = step(before, Products(pairs, self.plan.grids), key)
             running = Running(content, None if flags is None else flags | overflowed)
-            return running, factors_of(number + 1)
+            return position + step.terms, running, _flat(factors_from(position + step.terms))
 
-        # A step of zeros could still cut the sum, so none is taken. If XLA knew that there is
-        # just one step, it would drop the loop, and take the factors apart anew for each sum.
-        count = cpu.barrier(-(-jnp.clip(end - first, 0, length) // step.terms))
-        return lax.fori_loop(0, count, add_step, (running, factors_of(0)))[0]
+        # XLA would also fuse them if it knew that there is just one step.
+        position = cpu.barrier(jnp.int32(first))
+        factors = factors_from(position)
+        start = position, running, _flat(factors)
+        return lax.while_loop(lambda carry: carry[0] < end, add_step, start)[1]
 
     def _factors(self, side: int, positions: Array, end: Array) -> Factor:
         (elements, scales, kind), plan = self.sides[side], self.plan
@@ -136,13 +118,13 @@ class Loop:
         product = jnp.float32(1)
         for side, (_, scales, _) in enumerate(self.sides):
             if scales is not None:
-                scale = _finite(self.terms.take(side, scales, position[None])[0])
+                scale = self.terms.take(side, scales, position[None])[0]
                 product *= self._tiled(scale)[0, :, :, None, :] if side else scale[0, :, :, None]
         return product
 
     def _take(self, side: int, x: Array, positions: Array, end: Array | int = 1) -> Array:
         factors, exists = self.terms.take(side, x, jnp.minimum(positions, end - 1))
-        return jnp.where(exists & (positions < end)[:, None, None], _finite(factors), 0)
+        return jnp.where(exists & (positions < end)[:, None, None], factors, 0)
 
     @staticmethod
     def _tiled(x: Array) -> Array:
@@ -159,10 +141,10 @@ def _untiled(sums: Array, columns: int) -> Array:
     return jnp.moveaxis(sums, 0, 2).reshape(batch, rows, tiles * width)[..., :columns]
 
 
+def _flat(factors: tuple[Factor, Factor]) -> tuple[Factor, Factor]:
+    """For a CPU, where XLA would otherwise choose a layout that undoes the tiles."""
+    return jax.tree.map(jnp.ravel, factors) if cpu.is_chosen() else factors
+
+
 def _term(factors: Factor, place: int, axis: int) -> Factor:
     return Factor(*(lax.slice_in_dim(x, place, place + 1, axis=axis % x.ndim) for x in factors))
-
-
-def _finite(x: Array) -> Array:
-    """Infinities and NaN are the caller's to deal with."""
-    return jnp.where(jnp.isfinite(x), x, 0)

@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array
 
 from roundel.arrays import exact, grid, noise
+from roundel.arrays.backends import cpu
 from roundel.arrays.blocking import Blocking
 from roundel.formats.elements import NAMED_FLOATS
 from roundel.formats.scaled import ScaledFormat, element_of
@@ -66,24 +67,26 @@ def _summed(
         )
     key = grid.checked_key(key, accumulator.needs_key)
     key = None if key is None else noise.fold(key, stage)
-    values = [copy.values.astype(jnp.float32) for copy in copies]
+    in_float32 = operation.compute(stage, *(copy.values.astype(jnp.float32) for copy in copies))
     if left.codes.size == 0 or right.codes.size == 0:
-        return operation.compute(stage, *values), jnp.float32(0)
+        return in_float32, jnp.float32(0)
 
     terms = operation.terms(stage, left.codes.shape, right.codes.shape)
-    copies = lax.stop_gradient(copies)
+    in_float32 += 0 if start is None else terms.finish(start)
+    copies, start = lax.stop_gradient((copies, start))
     (first, first_scale), (second, second_scale) = (
         _side(operation, stage, terms, side, copy) for side, copy in enumerate(copies)
     )
     plan = plan_for(accumulator, (first.kind, second.kind), terms.length)
-    sums, overflowed = Loop(plan, terms, (first, second), key).sums(start, watched)
+    sides = _arranged(terms, 0, first), _arranged(terms, 1, second)
+    sums, overflowed = Loop(plan, terms, sides, key).sums(start, watched)
     result = _with_non_finite(operation, stage, first, second, terms.finish(sums))
     scales = [scale for scale in (first_scale, second_scale) if scale is not None]
     result = times_scales(result, scales)
     if accumulator.result is not None:
         result = accumulator.result(result, None if key is None else noise.fold(key, 2**31 - 1))
     share = jnp.mean(overflowed, dtype=jnp.float32)
-    return _as_product(operation, stage, lax.stop_gradient(result), *values), share
+    return _standing_for(result, in_float32), share
 
 
 def _side(
@@ -113,10 +116,19 @@ def _side(
     return Side(codes.astype(jnp.float32), scales, kind), outer
 
 
+def _arranged(terms: Terms, side: int, operand: Side) -> Side:
+    """With zeros for infinities and NaN, which the loop's integers cannot hold."""
+
+    def arranged(x: Array) -> Array:
+        return terms.arrange(side, jnp.where(jnp.isfinite(x), x, 0))
+
+    return Side(*jax.tree.map(arranged, operand[:2]), operand.kind)
+
+
 def _with_non_finite(
     operation: Summable, stage: int, left: Side, right: Side, result: Array
 ) -> Array:
-    """The loop takes infinite and NaN operands for zero. Their products decide a sum alone."""
+    """Where a sum has an infinite or NaN operand, the products of those alone decide it."""
 
     def mark(x: Array) -> Array:
         is_zero = exact.to_bits(x) & exact.MAGNITUDE_MASK == 0
@@ -129,20 +141,17 @@ def _with_non_finite(
         beyond = operation.compute(stage, marks(left), marks(right))
         return jnp.where(jnp.isfinite(beyond), result, beyond)
 
+    if result.size <= cpu.WORTH_A_KERNEL:  # A test would take longer to compile than it saves.
+        return corrected()
     arrays = [x for side in (left, right) for x in side[:2] if x is not None]
     is_finite = functools.reduce(jnp.logical_and, [jnp.isfinite(x).all() for x in arrays])
     return lax.cond(is_finite, lambda: result, corrected)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _as_product(operation: Summable, stage: int, result: Array, left: Array, right: Array) -> Array:
-    """`result`, with the derivative of the operands' exact product."""
+@jax.custom_jvp
+def _standing_for(result: Array, exact_result: Array) -> Array:
+    """`result`, with the derivative of the other, which is computed for nothing else."""
     return result
 
 
-@_as_product.defjvp
-def _product_tangent(
-    operation: Summable, stage: int, primals: tuple[Array, ...], tangents: tuple[Array, ...]
-) -> tuple[Array, Array]:
-    tangent = jax.jvp(functools.partial(operation.compute, stage), primals[1:], tangents[1:])[1]
-    return _as_product(operation, stage, *primals), tangent
+_standing_for.defjvp(lambda primals, tangents: (_standing_for(*primals), tangents[1]))

@@ -17,6 +17,7 @@ from roundel.ops.accumulators.addends import (
     Products,
     Sum,
     aligned_sum,
+    in_pairs,
 )
 from roundel.ops.accumulators.integers import Wide, low_bits, shifted
 from roundel.ops.accumulators.registers import Content, FloatRegister, Register
@@ -60,7 +61,7 @@ class Fused:
         if self.product_register is not None:
             return self._with_rounded_products(self.product_register, content, products, key)
         if self.alignment_bits is None and products.float32_sums_them:
-            total = Addend.of(functools.reduce(operator.add, products.values()))
+            total = Addend.of(in_pairs(operator.add, products.values()))
             return self.add(content, [total], FLOAT32_BITS, key)
         return self.add(content, products.addends(), products.bits, key)
 
@@ -137,8 +138,8 @@ class Grouped:
         addends, values = [self.register.addend(self.register.value(content))], products.values()
         for first in range(0, self.terms, self.block):
             block, (a, b) = values[first : first + self.block], products.pairs[first]
-            any_product = functools.reduce(operator.add, map(jnp.abs, block)) > 0
-            significand = functools.reduce(operator.add, block) * (a.significand * b.significand)
+            any_product = in_pairs(operator.add, [jnp.abs(x) for x in block]) > 0
+            significand = in_pairs(operator.add, block) * (a.significand * b.significand)
             exponent = jnp.where(any_product, a.exponent + b.exponent, NO_EXPONENT)
             addends.append(Addend((significand,), exponent, exponent))
         # Sixteen products of 6·6, times two significands below 2, stay below 2^12.
@@ -155,12 +156,11 @@ class Pairwise:
 
     def __call__(self, content: Content, products: Products, key: Array | None) -> Running:
         left, right = (2.0**grid.min_exponent for grid in products.grids)
-        level = [
+        values = [
             _flushed(_flushed(a.value, left) * _flushed(b.value, right)) for a, b in products.pairs
         ]
-        while len(level) > 1:
-            level = [_flushed(x + y) for x, y in zip(level[::2], level[1::2], strict=True)]
-        added = _flushed(_flushed(self.register.value(content)) + level[0])
+        total = in_pairs(lambda x, y: _flushed(x + y), values)
+        added = _flushed(_flushed(self.register.value(content)) + total)
         return Running(added, ~jnp.isfinite(added))
 
 

@@ -16,6 +16,8 @@ class Terms(NamedTuple):
     """k counts through axes of these lengths, the last one fastest."""
     axes: tuple[tuple[int, ...], tuple[int, ...]]
     """For each operand, its own axis for each of those."""
+    arrange: Callable[[int, Array], Array]
+    """arrange(side, x) lays an operand out for `take`, once, outside the loop."""
     take: Callable[[int, Array, Array], tuple[Array, Array | bool]]
     """take(side, x, k) gives x's factors as [len(k), b, m or n], and whether each term exists.
     Where one does not, as in a convolution's padding, it gives the nearest that does."""

@@ -141,6 +141,15 @@ def test_each_layer_of_a_scan_has_its_own_state(trained):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-5), state.sites["w"], stacked)
 
 
+def test_the_steps_of_a_scan_over_microbatches_share_one_state(trained):
+    def in_pieces(params, x):
+        return jax.lax.map(lambda piece: scanned(params, piece), x.reshape(2, 2, 8)).sum()
+
+    w, (_, _, want) = trained
+    state = train(in_pieces, {"w": w}, normal(1, 4, 8))[2]
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-5), state, want)
+
+
 def test_the_state_is_checkpointed_whole(trained, tmp_path):
     w, (_, _, state) = trained
     fresh = rd.init_quantizers(scanned, MIXED)({"w": w}, normal(1, 4, 8))

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 import math
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ _LEAST_STEP = 1e-5
 
 
 class Memory(NamedTuple):
-    """One quantizer's state. Inside scans, each array has a leading axis for each scan."""
+    """One quantizer's state. Each array has leading axes for the layers of scans, and experts."""
 
     scale: Array
     """The amax in use, or the learned step. It is 0 until the operand has been seen."""
@@ -56,6 +57,26 @@ class Memory(NamedTuple):
         amax = _amax(history, (-1,))[..., 0]
         usable = jnp.isfinite(amax) & (amax > 0)
         return self._replace(scale=jnp.where(usable, amax, self.scale), history=history)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def repeated(axes: tuple[tuple[int, int], ...], memory: Memory) -> Memory:
+    """A copy for each step of some loops, given as (axis, length). The largest amax comes back."""
+    for axis, length in axes:
+        memory = jax.tree.map(
+            lambda x, a=axis, n=length: jnp.expand_dims(x, a).repeat(n, a), memory
+        )
+    return memory
+
+
+def _pooled(axes: tuple[tuple[int, int], ...], _: None, cotangent: Memory) -> tuple[Memory]:
+    over = tuple(axis for axis, _ in axes)
+    summed = jax.tree.map(lambda x: x.sum(over), cotangent)
+    seen, visits = (_amax(x, over).squeeze(over) for x in (cotangent.seen, cotangent.visits))
+    return (summed._replace(seen=seen, visits=visits),)
+
+
+repeated.defvjp(lambda axes, memory: (repeated(axes, memory), None), _pooled)
 
 
 class StatefulQuantizer(Quantizer, abc.ABC):

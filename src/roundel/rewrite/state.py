@@ -15,11 +15,12 @@ from roundel.ops.phases import Phases
 from roundel.ops.product import FORWARD, placed
 from roundel.ops.recipe import Recipe
 from roundel.ops.slots import Slot
-from roundel.ops.stateful import LearnedStep, Memory, StatefulQuantizer
+from roundel.ops.stateful import LearnedStep, Memory, StatefulQuantizer, repeated
 from roundel.optim.hyperparams import version
 from roundel.optim.stacking import StackedLike
 from roundel.rewrite import choices
 from roundel.rewrite.plan import plan_of
+from roundel.rewrite.probes import pooled_axes
 from roundel.rewrite.signatures import with_rounding_key
 from roundel.rewrite.sites import Site
 from roundel.rewrite.tracing import trace
@@ -145,8 +146,14 @@ def slots_of(
                     f"{', '.join(needed)}. Make it with roundel.init_quantizers, from the same "
                     "model and recipe."
                 )
-            slots[site.number] = Slot(held)
+            slots[site.number] = Slot({kind: _in_loops(site, each) for kind, each in held.items()})
     return slots
+
+
+def _in_loops(site: Site, memory: Memory) -> Memory:
+    """A layer has one state for all steps of the scans over time or microbatches around it."""
+    shared = tuple((axis, site.loops[axis]) for axis in pooled_axes(site))
+    return repeated(shared, memory) if shared else memory
 
 
 def _named(sites: Sequence[Site]) -> Iterable[tuple[str, Site]]:
@@ -169,7 +176,7 @@ def _memories(site: Site, all_rules: Sequence[Rules[Recipe | None]]) -> dict[str
                 if isinstance(use.quantizer, StatefulQuantizer):
                     _check(use.quantizer, site)
                     memories[use.memory_name] = use.quantizer.init(shape)
-    leading = (*site.loops, *site.experts)
+    leading = (*site.layers, *site.experts)
     return jax.tree.map(lambda x: jnp.broadcast_to(x, (*leading, *x.shape)), memories)
 
 

@@ -1,4 +1,4 @@
-"""An element's methods as functions of the element."""
+"""An element's methods, under the names that they were released with."""
 
 from jaxtyping import Array
 

@@ -87,11 +87,21 @@ def test_queries_and_keys_can_have_different_recipes():
     rules = [("attention/q", "weights:fp8_e4m3"), ("*", None)]
     with pytest.raises(ValueError, match="q is the input"):
         quantized(SPELLINGS["@"], rules)
+    rotated = rd.Recipe(*[rd.Pass("mxfp4", "mxfp4", 2)] * 3)
     with pytest.raises(ValueError, match="Hadamard"):
-        quantized(SPELLINGS["@"], [("attention/q", "nvfp4"), ("*", "fp8")])
+        quantized(SPELLINGS["@"], [("attention/q", rotated), ("*", "fp8")])
+    mixed = [("attention/k", "fp8"), ("*", "quartet2")]
+    assert len(recipes(dict.fromkeys("abc", normal(0, 4, 4)), mixed)) == 5
     rules = [("attention/q", "fixed16.2"), ("attention/k", "fixed16.3"), ("*", None)]
-    got, _ = quantized(SPELLINGS["einsum"], rules)
-    assert_close(got, jax.jit(SPELLINGS["@"])(snap(Q, "x"), snap(K, "w"), V))
+    # Each backward pass follows the recipe of the operand that it reads.
+    of_q, of_k = (rd.Pass(grid, grid) for grid in ("fixed16.2", "fixed16.3"))
+    recipe = rd.Recipe(rd.Pass(of_q.left, of_k.right), of_k, of_q)
+
+    def scores(q, k):
+        return rd.dot_general(q, k, (((3,), (2,)), ((0, 1), (0, 1))), recipe=recipe)
+
+    want = value_and_grads(with_products(scores, jnp.matmul), Q, K, V)
+    assert_close(quantized(SPELLINGS["einsum"], rules), want)
 
 
 def test_operands_have_their_names_in_the_first_argument_too():

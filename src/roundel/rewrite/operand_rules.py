@@ -2,11 +2,14 @@
 
 import dataclasses
 
+from roundel.ops.product import FORWARD, INPUT_GRAD, WEIGHT_GRAD
 from roundel.ops.recipe import Pass, Recipe
 from roundel.ops.values import ForValue
 from roundel.rewrite import patterns
 from roundel.rewrite.refusals import rounds_only_weights
 from roundel.rewrite.sites import Site
+
+_FLOAT = Pass(None, None)
 
 
 def check_quantizer(recipe: ForValue, site: Site, is_named: bool) -> None:
@@ -35,22 +38,28 @@ def joined(site: Site, of_input: Recipe | None, of_weight: Recipe | None) -> Rec
             f"The recipe {of_input} quantizes weights only, and {roles[0]} is the input of the "
             f"product at {site.path}. Give {roles[0]} a format's name."
         )
-    passes = []
-    for stage in ("forward", "input_grad", "weight_grad"):
-        first, second = (getattr(recipe, stage, None) for recipe in (of_input, of_weight))
-        if first and second and _settings(first) != _settings(second):
-            raise ValueError(
-                f"The rules give {site.path} {names}, whose passes differ in more than their "
-                "quantizers, as in a Hadamard transform. Give both operands one recipe."
-            )
-        left = first if stage == "forward" else second and first
-        right = first if stage == "weight_grad" else second
-        operands = {"left": left and left.left, "right": right and right.right}
-        passes.append(dataclasses.replace(first or second, **operands))
-    if all(each.is_exact for each in passes):
-        return None
-    return Recipe(*passes, name=names)
+    by_input, by_weight = ((_FLOAT,) * 3 if r is None else r.passes for r in (of_input, of_weight))
+    # Each backward pass reads the cotangent and one operand, and follows that operand's recipe.
+    input_grad, weight_grad = by_weight[INPUT_GRAD], by_input[WEIGHT_GRAD]
+    if len(given) < 2:
+        input_grad = dataclasses.replace(input_grad, left=None)
+        weight_grad = dataclasses.replace(weight_grad, left=None)
+    elif weight_grad.left == "reuse":
+        weight_grad = dataclasses.replace(weight_grad, left=by_input[INPUT_GRAD].left)
+    try:
+        passes = _forward(by_input[FORWARD], by_weight[FORWARD]), input_grad, weight_grad
+        return None if all(each.is_exact for each in passes) else Recipe(*passes, name=names)
+    except ValueError as error:
+        raise ValueError(
+            f"The rules give {site.path} {names}, which do not go together. {error} Or give both "
+            "operands one recipe."
+        ) from None
 
 
-def _settings(spec: Pass) -> Pass:
-    return dataclasses.replace(spec, left=None, right=None)
+def _forward(of_left: Pass, of_right: Pass) -> Pass:
+    """Each one's operand, and the transform and the accumulator that either asks for."""
+    settings = {dataclasses.replace(each, left=None, right=None) for each in (of_left, of_right)}
+    special = settings - {_FLOAT} or {_FLOAT}
+    if len(special) > 1:
+        raise ValueError("Give their passes the same Hadamard transform and accumulator.")
+    return dataclasses.replace(special.pop(), left=of_left.left, right=of_right.right)

@@ -82,7 +82,14 @@ class Directory:
         if site.number not in self._ordinals:
             return label
         numbered = f"{label} #{self._ordinals[site.number]}"
-        others = [other for other in (*self.sites, *self.marks) if other.path != path]
+        # Only a site that has these words in its names could be selected as well.
+        words = [] if re.search(r"[*?\[]|, ", path) else re.split("[/.]", path)[:-1]
+        words = [word for word in words if "{" not in word and word != ATTENTION]
+        others = [
+            other
+            for other in (*self.sites, *self.marks)
+            if other.path != path and all(word in other.path for word in words)
+        ]
         # "kernel" would also select "block/kernel", and "activations" attention's products.
         forms = [label, f"/{label}"] * (self._totals[path, kind] == 1) + [numbered]
         for form in forms:

@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 PEERS ?= .venv-peers
+DEVICE ?= tpu
 NEWEST ?= .venv-newest
 NEWEST_PYTHON ?= python3.12
 # Without these, page faults on fresh buffers add a constant to every time.
@@ -55,7 +56,7 @@ bench-compilers: dev
 	$(VENV)/bin/python -m benchmarks.compilers_page build/tpu.json build/cuda.json
 
 check-compilers: dev
-	benchmarks/deviceless tpu $(VENV)/bin/python -m benchmarks.compilers --quick
+	benchmarks/deviceless $(DEVICE) $(VENV)/bin/python -m benchmarks.compilers --quick
 
 # With the packages that PYTHON already has: it installs nothing.
 device-check:

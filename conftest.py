@@ -7,8 +7,10 @@ import os
 import hypothesis
 import jax
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 os.environ.setdefault("MPLBACKEND", "agg")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # Torch's idle threads spin, and tensors are tiny.
 jax.config.update("jax_num_cpu_devices", 4)
 # Recording pytest's deep stack for each operation slows lowering down.
 jax.config.update("jax_include_full_tracebacks_in_locations", False)
@@ -39,6 +41,27 @@ OPTIMIZED = ("tests/arrays/", "tests/ops/")
 USERS_FLAGS = os.environ.get("XLA_FLAGS", "")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def compile_equal_programs_once(tmp_path_factory):
+    """`jit` compiles each new function, even if it is like an old one. The folder starts empty."""
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("programs")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+    compilation_cache.reset_cache()  # Importing the tests compiled something without it.
+
+
+def is_optimized(item):
+    marks = {mark.name for mark in item.iter_markers()}
+    return "unoptimized" not in marks and (
+        item.nodeid.startswith(OPTIMIZED) or "optimized" in marks
+    )
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Each change of setting loses all that was traced, so there is only one."""
+    items.sort(key=is_optimized)
+
+
 def pytest_terminal_summary(terminalreporter):
     if collect_ignore_glob:
         terminalreporter.write_line(f"Left out, for want of torch: {', '.join(NEED_TORCH)}")
@@ -47,7 +70,7 @@ def pytest_terminal_summary(terminalreporter):
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     """Most tests spend far longer generating code than running it, so they get the cheapest."""
-    quick = not (item.nodeid.startswith(OPTIMIZED) or item.get_closest_marker("optimized"))
+    quick = not is_optimized(item)
     if jax.config.read("jax_disable_most_optimizations") != quick:
         jax.clear_caches()  # jit does not tell the two settings apart.
     compile_quickly(quick)
@@ -59,7 +82,7 @@ def compile_quickly(quick):
     if jax.__version_info__ < (0, 11):
         os.environ["XLA_FLAGS"] = (
             f"--xla_flags_reset=true --xla_cpu_use_fusion_emitters={str(not quick).lower()} "
-            # Cutting a small program in pieces for other cores takes a third more work.
+            # Cutting a small program in pieces for other cores only adds work.
             "--xla_cpu_parallel_codegen_split_count=1 " + USERS_FLAGS
         )
 

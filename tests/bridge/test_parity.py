@@ -25,8 +25,13 @@ from torch_bridge.parity.devices import pick_devices
 from torch_bridge.parity.report import difference
 
 
-@pytest.mark.optimized
-@pytest.mark.parametrize("name", suite.checks())
+def marked(name):
+    """Models and training runs are compared within a tolerance, and the rest bit for bit."""
+    is_exact = not name.startswith(("module/", "weights/", "train/"))
+    return pytest.param(name, marks=[pytest.mark.optimized] * is_exact)
+
+
+@pytest.mark.parametrize("name", [marked(name) for name in suite.checks()])
 def test_the_suite_agrees(name):
     suite.checks()[name](pick_devices().name).check()
 

@@ -17,6 +17,8 @@ MODEL, TOKENS, HELD_OUT = toy.build(), toy.windows(64), toy.windows(64, seed=2)
 SOLVE = Settings(model_steps=0, precision="float32")
 ALL_STAGES = Settings(model_steps=48, precision="float32")
 
+FEW_STEPS, FEW_TOKENS = dataclasses.replace(ALL_STAGES, model_steps=16), TOKENS[:16]
+
 
 class Disk(dict):
     """A store that goes through files, and is full after `room` writes."""
@@ -39,7 +41,7 @@ def divergence(settings, format=FORMAT):
 
 @pytest.fixture(scope="module")
 def unbroken():
-    return quantize_model(MODEL, TOKENS, HELD_OUT, FORMAT, ALL_STAGES)
+    return quantize_model(MODEL, FEW_TOKENS, HELD_OUT, FORMAT, FEW_STEPS)
 
 
 def test_each_stage_lowers_the_divergence_on_unseen_text():
@@ -89,13 +91,14 @@ def test_the_errors_are_those_of_the_returned_weights(unbroken):
 def test_a_resumed_run_has_the_bits_of_an_unbroken_one(unbroken, tmp_path, room):
     store, shown = Disk(tmp_path, room), []
     with pytest.raises(OSError, match="No space"):
-        quantize_model(MODEL, TOKENS, None, FORMAT, ALL_STAGES, store=store)
+        quantize_model(MODEL, FEW_TOKENS, None, FORMAT, FEW_STEPS, store=store)
     store.room = 100
     resumed = quantize_model(
-        MODEL, TOKENS, None, FORMAT, ALL_STAGES, store=store, progress=lambda *a: shown.append(a)
+        MODEL, FEW_TOKENS, None, FORMAT, FEW_STEPS, store=store, progress=lambda *a: shown.append(a)
     )
     chex.assert_trees_all_equal(resumed.weights, unbroken.weights)
     assert 100 - store.room == (14 if room == 3 else 14 - room), "finished work was done again"
+    assert not resumed.notes, "the whole-model stage was not kept"
     assert sorted(store) == ["block-0", "block-1", "scales"]
     _, done, totals = zip(*shown, strict=True)
     assert list(done) == sorted(done) and len(set(totals)) == 1
@@ -104,7 +107,7 @@ def test_a_resumed_run_has_the_bits_of_an_unbroken_one(unbroken, tmp_path, room)
 
 def test_a_skipped_block_stays_and_the_next_is_tuned():
     rules = [("layers.0", None), ("*", FORMAT)]
-    result = quantize_model(MODEL, TOKENS, HELD_OUT, rules, ALL_STAGES)
+    result = quantize_model(MODEL, TOKENS, HELD_OUT, rules, FEW_STEPS)
     assert {name.split("/")[0] for name in result.weights} == {"layers.1"}
     assert result.errors["layers.0"] == (0, 0)
     assert result.errors["layers.1"][0] < result.errors["layers.1"][1]

@@ -88,6 +88,7 @@ def test_hbfp_tiles_the_matrix_view_of_a_dot():
         (rd.Recipe.uniform(rd.BFP(3, 4)), "channels", "channels", "positions"),
     ],
 )
+@pytest.mark.unoptimized
 def test_convolution_blocks(recipe, forward, input_grad, weight_grad):
     x, w, c = normal(0, 2, 5, 5, 8), normal(1, 3, 3, 8, 6), normal(2, 2, 5, 5, 6)
     blocks = {"tiles": (4, 4), "channels": (1, 4), "positions": (4, 1)}
@@ -108,6 +109,7 @@ def test_convolution_blocks(recipe, forward, input_grad, weight_grad):
         np.testing.assert_allclose(got, want, rtol=1e-6)
 
 
+@pytest.mark.unoptimized
 @settings(max_examples=12)
 @given(st.data(), st.sampled_from(LOSSLESS), st.sampled_from(["lhs", "rhs"]))
 def test_any_dimension_numbers(data, recipe, weight):
@@ -137,12 +139,14 @@ def test_any_dimension_numbers(data, recipe, weight):
         ((6, 4, 3), dict(window_strides=(1,), padding="SAME", batch_group_count=2)),
     ],
 )
+@pytest.mark.unoptimized
 def test_any_convolution_geometry(w_shape, options):
     quantized = functools.partial(rd.conv_general_dilated, **options, recipe=LOSSLESS[0], key=KEY)
     plain = functools.partial(lax.conv_general_dilated, **options)
     assert_same_on_whole_numbers(plain, quantized, (2, 4, 9), w_shape)
 
 
+@pytest.mark.unoptimized
 def test_hadamard_leaves_exact_products_alone():
     each = rd.Pass("float32", "float32", hadamard=4)
     recipe = rd.Recipe(each, each, each)
@@ -172,6 +176,7 @@ PLAIN_PRESETS = [
 
 
 @pytest.mark.parametrize("name", PLAIN_PRESETS)
+@pytest.mark.unoptimized
 def test_presets_approximate_all_three_products(name):
     x, w, c = normal(0, 32, 64), normal(1, 64, 16), 0.1 * normal(2, 32, 16)
     dot = functools.partial(rd.dot_general, dimension_numbers=MATMUL, recipe=name, key=KEY)
@@ -231,6 +236,7 @@ def test_bfloat16_convolutions_run_on_a_cpu():
     assert_same_on_whole_numbers(plain, quantized, (4, 8, 8, 16), (3, 3, 16, 32))
 
 
+@pytest.mark.unoptimized
 def test_linen_layers_take_the_hooks():
     class Net(nn.Module):
         recipe: rd.Recipe | None
@@ -257,6 +263,7 @@ def test_linen_layers_take_the_hooks():
     assert 1e-4 < np.linalg.norm(gradient(rd.Recipe.hbfp()) - exact) / np.linalg.norm(exact) < 0.1
 
 
+@pytest.mark.unoptimized
 def test_nnx_layers_take_the_hooks():
     dot = functools.partial(rd.dot_general, recipe="bfp4")
     layer, x = nnx.Linear(8, 3, dot_general=dot, rngs=nnx.Rngs(0)), normal(0, 2, 8)
@@ -303,6 +310,7 @@ def test_bad_input(call, message):
         call(jnp.ones((2, 2)))
 
 
+@pytest.mark.unoptimized
 def test_a_batch_sharded_over_an_explicit_mesh():
     x, w, c = normal(0, 8, 6), normal(1, 6, 4), normal(2, 8, 4)
 
@@ -343,6 +351,7 @@ def test_narrow_presets_multiply_in_bfloat16(name):
 
 
 @pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.unoptimized
 def test_channel_scales_on_the_result_equal_those_on_the_operands(groups):
     def spread(seed, *shape):  # Each row and each channel has a size of its own.
         sizes = np.exp(2 * normal(seed + 9, shape[0], 1, 1) + 2 * normal(seed + 5, shape[1], 1))
@@ -375,6 +384,7 @@ def test_an_empty_batch_has_no_scale_to_take_out():
     assert rd.dot_general(jnp.zeros((0, 8)), normal(0, 8, 4), MATMUL, recipe="int8").shape == (0, 4)
 
 
+@pytest.mark.unoptimized
 def test_second_derivatives_pass_a_weight_of_zeros():
     x, direction = normal(0, 4, 8), normal(1, 8, 3)
     gradient = jax.grad(lambda w: (rd.dot_general(x, w, MATMUL, recipe="int8") ** 2).sum() / 2)

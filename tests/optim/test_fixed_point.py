@@ -51,7 +51,6 @@ def test_momentum_options_need_a_momentum():
         rd.fixed_point_sgd(0.1, "fixed8.4", momentum_format="fixed8.2")
 
 
-@pytest.mark.optimized  # Its 300 steps would otherwise take longer than compiling saves.
 def test_on_digits_nearest_rounding_stalls_where_stochastic_rounding_learns():
-    assert trainer(rd.nearest, rd.nearest, 300)(0.01, 0) < 0.3
-    assert trainer(rd.stochastic, rd.stochastic, 300)(0.01, 0) > 0.8
+    assert trainer(rd.nearest, rd.nearest, 100)(0.03, 0) < 0.3
+    assert trainer(rd.stochastic, rd.stochastic, 100)(0.03, 0) > 0.8

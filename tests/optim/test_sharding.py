@@ -57,6 +57,7 @@ def assert_in_quarters(tree):
 
 @each_kind
 @each_optimizer
+@pytest.mark.unoptimized
 def test_state_starts_sharded_like_its_parameter(name, kind):
     params, init = weights(ALIGNED, kind), OPTIMIZERS[name].init
     assert_in_quarters(init(params))
@@ -93,6 +94,7 @@ def test_state_saved_on_one_mesh_goes_on_on_another():
     assert bits(step("chain", *restored, grads)) == bits(step("chain", params, state, grads))
 
 
+@pytest.mark.unoptimized
 def test_nested_wrappers_keep_their_types_in_a_scan():
     inner = rd.with_shadow(rd.quantize_state(rd.lamb(), "fixed8.4"), "fixed8.4", "fixed16.12")
     tx = rd.accumulate_gradients(rd.dynamic_loss_scale(inner, 1), 2)

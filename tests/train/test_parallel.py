@@ -154,7 +154,6 @@ def test_bad_options_are_one_line(options, message, capsys, monkeypatch):
     assert message in printed
 
 
-@pytest.mark.optimized
 def test_the_transformer_trains_fully_sharded_as_on_one_device():
     corpus, model = Corpus.of(FILES["text"], CONTEXT), Transformer(width=8, depth=1)
     experiment = Experiment(corpus, default_config(3), batch_size=4, model=model)

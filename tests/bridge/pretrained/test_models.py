@@ -81,9 +81,17 @@ def test_family(family, tmp_path, conversions):
 # Biases and Conv1D; flattened products and a norm after the sum; a capped head; parallel halves.
 @pytest.mark.parametrize("family", ["gpt2", "opt-projected", "gemma2", "neox"])
 def test_tuning_beats_nearest_rounding_in_each_kind_of_block(family, tmp_path):
-    one_block = {"num_hidden_layers": 1}
-    if family == "gemma2":
-        one_block["layer_types"] = ["sliding_attention"]
+    # Few shapes, since the solver is compiled for each.
+    one_block = {"num_hidden_layers": 1} | {
+        "gpt2": {"n_inner": 32},
+        "opt-projected": {"ffn_dim": 32},
+        "gemma2": {
+            "layer_types": ["sliding_attention"],
+            "num_key_value_heads": 2,
+            "intermediate_size": 32,
+        },
+        "neox": {"intermediate_size": 32},
+    }[family]
     source = tiny.save(tmp_path / "source", family, torch.float32, **one_block)
     tokens = np.random.default_rng(0).integers(1, tiny.VOCABULARY, size=(72, tiny.LENGTH))
     options = {"calibration": tokens, "samples": 64, "seq_len": tiny.LENGTH, "quiet": True}

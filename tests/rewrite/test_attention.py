@@ -120,6 +120,14 @@ def test_a_router_is_not_attention():
     assert not any(site.roles for site in sites)
 
 
+def test_experts_around_an_exponential_are_not_attention():
+    params = dict.fromkeys(["up", "down"], normal(0, 3, 4, 4))
+    sites = sites_of(
+        lambda p, x: jax.nn.softplus(x @ p["up"]) @ p["down"], params, normal(1, 3, 5, 4)
+    )
+    assert [(site.roles, site.experts) for site in sites] == [((), (3,))] * 2
+
+
 X = normal(3, 5, 4)
 
 

@@ -212,3 +212,16 @@ def test_what_a_ragged_dot_cannot_do_is_refused():
             key=jax.random.key(0),
             batch_size=1,
         )
+
+
+def test_the_report_measures_a_ragged_dot_in_a_scan():
+    def model(stack, x):
+        def layer(x, w):
+            return ragged(w, x, jnp.bincount((x[:, 0] > 0).astype(int), length=3)), None
+
+        return lax.scan(layer, x, stack)[0]
+
+    (row,) = rd.report_matmuls(model, "fixed16.3")(normal(0, 2, 3, 4, 4), X[0]).rows
+    assert row.flops == 2 * 2 * 5 * 4 * 4
+    # Steps of 1/8 leave an error of 1/8 / √12 on weights of size 1: 28.9 dB.
+    assert row.statistics["input_grad/weight"].snr_db == pytest.approx(28.9, abs=1.5)

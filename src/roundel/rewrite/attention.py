@@ -85,13 +85,14 @@ class _Search:
             for view in views_of(origin)
             if view.name.startswith(_EXPONENTIATED)
         ]
-        pairs = [
-            (side, view, scores) for side, view, scores in weighted if _fit(scores, site, side)
-        ]
-        for side, view, scores in pairs:
-            self._name(site, side, "p", "v")
-            self._name(scores, _queries_side(scores, view, site, side), "q", "k")
-        if pairs:
+        is_mix = False
+        for side, view, scores in weighted:
+            queries = _queries_side(scores, view, site, side)
+            if _fit(scores, queries, site, side):
+                self._name(scores, queries, "q", "k")
+                self._name(site, side, "p", "v")
+                is_mix = True
+        if is_mix:
             return Flow.CONSTANT
         name = f"{site.number:010}"
         self.candidates[name] = site
@@ -117,12 +118,16 @@ def _through(eqn: core.JaxprEqn, origins: list[Origin]) -> list[Origin]:
     return results
 
 
-def _fit(scores: Site, mix: Site, side: int) -> bool:
-    """A router's or a classifier's softmax follows a weight. It must match in every size."""
+def _fit(scores: Site, queries: int, mix: Site, side: int) -> bool:
+    """Weights around an exponential are a router's or an MLP's, unless the queries are among them.
+
+    Queries come from `params` where they are learned, or are the function's first argument.
+    """
     if not scores.weight:
-        return True
-    sizes = math.prod(scores.shapes[2]), math.prod(shape_of(mix.eqn.invars[side]))
-    return sizes[0] == sizes[1] and _batch_size(scores) == _batch_size(mix)
+        return not mix.weight
+    has_same_size = math.prod(scores.shapes[2]) == math.prod(shape_of(mix.eqn.invars[side]))
+    is_alike = has_same_size and _batch_size(scores) == _batch_size(mix)
+    return is_alike and (scores.weight_side == queries or scores.has_two_weights)
 
 
 def _batch_size(site: Site) -> int:

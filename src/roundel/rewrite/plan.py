@@ -266,7 +266,11 @@ class Planner:
             weight = views_of(join([o for o in origins if is_weight(o)]))
         names = tuple(dict.fromkeys(view.name for view in weight)) or (self._scope(context),)
         site = dataclasses.replace(
-            context.site(eqn, number, names), weight=weight, weight_side=side, roles=roles
+            context.site(eqn, number, names),
+            weight=weight,
+            weight_side=side,
+            roles=roles,
+            has_two_weights=all(map(is_weight, origins[:2])),
         )
         if is_readable_product(eqn):
             site = backward.recognise(site, origins, context.stack, self.sites, context.earlier)

@@ -92,6 +92,8 @@ class Site:
     """The layer that runs first. A scan may go in reverse."""
     roles: tuple[str, ...] = ()
     """In attention, what lhs and rhs are: "q" and "k", or "p" and "v", in either order."""
+    has_two_weights: bool = False
+    """Whether both operands come from `params`."""
     split: Experts | None = None
     """How it falls into one dot for each expert, if it holds several or is ragged."""
     group_sizes: Array | None = None
@@ -247,9 +249,9 @@ def _flops(eqn: core.JaxprEqn) -> int:
         # The zeros that a transposed convolution puts between its inputs cost nothing.
         depth = math.prod(summed) / math.prod(eqn.params["lhs_dilation"])
     elif eqn.primitive is dot_general_p or numbers is not None:
-        summed = dot_numbers(eqn)[0][0]
-        depth = math.prod(shape_of(eqn.invars[0])[axis] for axis in summed)
-        if numbers and numbers.lhs_ragged_dimensions[0] in summed:
+        contracted = dot_numbers(eqn)[0][0]
+        depth = math.prod(shape_of(eqn.invars[0])[axis] for axis in contracted)
+        if numbers and numbers.lhs_ragged_dimensions[0] in contracted:
             depth /= max(1, shape_of(eqn.invars[2])[-1])  # The groups share the sum's terms.
     else:
         return sum(_flops(e) for inner in core.jaxprs_in_params(eqn.params) for e in inner.eqns)

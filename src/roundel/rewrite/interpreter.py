@@ -191,7 +191,8 @@ class Interpreter:
         steps = jnp.arange(params["length"], dtype=jnp.uint32)
         settings = {setting: params[setting] for setting in ("length", "reverse", "unroll")}
         first, xs = args[fixed : fixed + carried], args[fixed + carried :]
-        last, (ys, notes) = lax.scan(step, first, (steps, self._slots_in(body), xs), **settings)
+        last, stacked = lax.scan(step, first, (steps, self._slots_in(body), xs), **settings)
+        ys, notes = stacked
         return [*last, *ys], notes
 
     def _while(

@@ -17,7 +17,7 @@ from roundel.train.loop import train_arm
 from roundel.train.model import CONTEXT, Transformer
 from roundel.train.text import Corpus, read_text
 
-WIDTHS = (2, 3, 4, 6, 8)
+WIDTHS = (1, 2, 3, 5, 8)
 PROMOTIONS = {"no promotion": "", "promoted every 32 terms": "-promote32"}
 BASELINE = "fp8"
 
@@ -30,7 +30,7 @@ def recipe_name(width: int, promotion: str) -> str:
 def main(
     text: Path,
     widths: Annotated[list[int] | None, typer.Option("--width", show_default=str(WIDTHS))] = None,
-    steps: int = 400,
+    steps: int = 300,
     seed: int = 0,
     out: Path = Path("build/accumulator-widths"),
 ) -> None:

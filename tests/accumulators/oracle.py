@@ -74,6 +74,12 @@ def fused_step(rounded, bits, least, floor=-1000, sum_least=-126):
     return step
 
 
+def mma_sync_step(c, pairs):
+    half = fused_step(floating(8, 23, "trunc"), 25, -14)
+    first = half(Fraction(0), [pair for i, pair in enumerate(pairs) if i % 4 < 2])
+    return FLOAT32(c + half(first, [pair for i, pair in enumerate(pairs) if i % 4 >= 2]))
+
+
 def cdna2_step(least):
     def flushed(x, least=-126):
         return FLOAT32(x) if abs(FLOAT32(x)) >= TWO**least else Fraction(0)

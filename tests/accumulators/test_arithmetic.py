@@ -28,6 +28,7 @@ CASES = [
     ("h100", "fp8_e4m3", 32, fused_step(CUT22, 13, -6, -133)),
     ("h100", "bfloat16", 16, fused_step(CUT32, 25, -126, -133)),
     ("b200", "fp8_e4m3", 32, fused_step(CUT32, 25, -6, -133)),
+    ("h100-sync", "fp8_e5m2", 32, oracle.mma_sync_step),
     ("mi100", "float16", 4, exact_step(oracle.FLOAT32)),
     ("mi250", "float16", 4, oracle.cdna2_step(-14)),
     ("mi300", "float16", 8, oracle.cdna3_step(-14)),

@@ -78,10 +78,11 @@ def test_only_units_with_records_count_as_checked():
         ("bfloat16@a100-inputs=float16", "does not hold"),
         ("bfloat16@a100-float16", "no float16 sum"),
         ("nf4@h100", "no instruction"),
-        ("mx6@int24", "change from each term"),
+        (rd.Recipe.shared("mxfp8").with_accumulator("h100"), "change from each term"),
     ],
 )
 def test_mistakes_are_named(name, message):
     x = jax.ShapeDtypeStruct((64, 64), "float32")
+    square = jax.grad(lambda x: rd.dot_general(x, x, (((1,), (0,)), ((), ())), recipe=name).sum())
     with pytest.raises(ValueError, match=message):
-        jax.eval_shape(lambda x: rd.dot_general(x, x, (((1,), (0,)), ((), ())), recipe=name), x)
+        jax.eval_shape(square, x)

@@ -138,6 +138,24 @@ def test_a_convolution_sums_the_channels_at_each_tap_in_turn():
     oracle.assert_same(ours.reshape(2, 16).T, oracle.matmul(step, 1, patches, kernel))
 
 
+@pytest.mark.parametrize("recipe", ["bfp4-g8@fixed32.12", "int4-g8-f32@a100"])
+def test_scales_that_slide_under_a_window_still_meet_their_products(recipe):
+    """The weight's gradient, in which each tap meets the input's blocks at another offset."""
+    rng = np.random.default_rng(0)
+    x, dy = (rng.normal(size=(2, 2, 12)).astype("f4") * 2.0 ** (np.arange(12) // 4) for _ in "xy")
+    x, dy, format = np.float32(x), np.float32(dy), recipe.partition("@")[0]
+    summed = rd.Pass(format, format, accumulator=recipe.partition("@")[2])
+
+    def gradient(spec):
+        recipe = rd.Recipe(rd.Pass(format, None), weight_grad=spec)
+        convolve = functools.partial(rd.conv_general_dilated, x, padding="SAME", recipe=recipe)
+        return jax.vjp(lambda w: convolve(w, (1,)), jnp.ones((2, 2, 3)))[1](dy)[0]
+
+    ours, in_float32 = jax.jit(lambda: (gradient(summed), gradient(rd.Pass(format, format))))()
+    # The unit's integers lose up to half a step of the largest scales, in each of three sums.
+    np.testing.assert_allclose(ours, in_float32, atol=1e-4 if "fixed" in recipe else 1.5)
+
+
 def test_infinities_and_nan_follow_ieee_and_overflow_is_infinite():
     inf, big = np.inf, 2.0**100
     a = np.float32([[inf, 1], [inf, -inf], [np.nan, 1], [big, 1], [-big, 1], [2.0**-133, 0]])
@@ -178,7 +196,7 @@ def test_memory_beyond_the_operands_does_not_grow_with_the_length():
         )
         return compiled.memory_analysis().temp_size_in_bytes - 3 * 2 * 4 * 96 * length
 
-    # Three float32 copies of each operand are allowed for. The steps' sums would be eight times that.
+    # Beyond three float32 copies of each operand. The steps' sums would take four times those.
     assert spare_bytes(2**14) < 20 * 4 * 96 * 96
 
 

@@ -80,8 +80,10 @@ def _multiply_add(
         Copy(_rounded(x, element).reshape(-1, *x.shape[-2:]), format=element)
         for x, element in zip((a, b), elements, strict=True)
     )
-    start = c.reshape(-1, *shape[-2:])
-    return summed(accumulator, _STACKED, FORWARD, left, right, key, start).reshape(shape)
+    is_finite = jnp.isfinite(c)
+    start = jnp.where(is_finite, c, 0).reshape(-1, *shape[-2:])
+    result = summed(accumulator, _STACKED, FORWARD, left, right, key, start).reshape(shape)
+    return jnp.where(is_finite, result, result + c)
 
 
 def _rounded(x: Array, format: Format) -> Array:

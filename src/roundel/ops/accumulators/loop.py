@@ -1,6 +1,7 @@
 """The loops over a sum's terms: over promotions, and over the steps between two of them."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -55,11 +56,11 @@ class Loop:
 
         def promote(number: Array, carry: _Total) -> _Total:
             first = number * interval
-            running = self._interval(Running(register.holding(zeros), carry[1]), first, interval)
-            partial = register.value(running.content)
-            if self.plan.scales_at == "promotion":
-                partial = partial * self._scales(first)
-            return carry[0] + partial, running.overflowed
+            left, right = scales = self._scale(0, first, interval), self._scale(1, first, interval)
+            empty = Running(register.holding(zeros), carry[1])
+            content, overflowed = self._interval(empty, first, interval, scales)
+            scale = left[0, :, :, None] * self._tiled(right)[0, :, :, None, :]
+            return carry[0] + register.value(content) * scale, overflowed
 
         if self.plan.interval:
             total, overflowed = lax.fori_loop(0, -(-length // interval), promote, (total, never))
@@ -69,12 +70,19 @@ class Loop:
         overflowed = ~jnp.isfinite(total) | (False if overflowed is None else overflowed)
         return _untiled(total, right.shape[-1]), _untiled(overflowed, right.shape[-1])
 
-    def _interval(self, running: Running, first: Array | int, length: int) -> Running:
-        """Add up to `length` terms, from the term `first` on."""
+    def _interval(
+        self,
+        running: Running,
+        first: Array | int,
+        length: int,
+        later: Sequence[Array | int] = (1, 1),
+    ) -> Running:
+        """Add up to `length` terms from `first` on. A promotion applies the scales `later`."""
         step, end = self.plan.step, jnp.minimum(first + length, self.terms.length)
 
         def factors_from(position: Array) -> tuple[Factor, Factor]:
-            left, right = (self._factors(x, position + jnp.arange(step.terms), end) for x in (0, 1))
+            positions = position + jnp.arange(step.terms)
+            left, right = (self._factors(side, positions, end, later[side]) for side in (0, 1))
             # What one row of a tile reads lies together in memory.
             left = Factor(*(jnp.moveaxis(x, 0, -1)[None] for x in left))
             return left, Factor(*(jnp.moveaxis(self._tiled(x), 0, -2) for x in right))
@@ -96,31 +104,33 @@ class Loop:
         start = position, running, _flat(factors)
         return lax.while_loop(lambda carry: carry[0] < end, add_step, start)[1]
 
-    def _factors(self, side: int, positions: Array, end: Array) -> Factor:
+    def _factors(self, side: int, positions: Array, end: Array, later: Array | int) -> Factor:
         (elements, scales, kind), plan = self.sides[side], self.plan
         value = self._take(side, elements, positions, end)
         if plan.reads_tf32:
             value = exact.from_bits(exact.to_bits(value) & _TF32_MASK)
         min_exponent = plan.grids[side].min_exponent
-        if scales is None or plan.scales_at == "promotion":
+        if scales is None or (plan.scales_at == "promotion" and not kind.is_uneven):
             return Factor(value, *split(value, min_exponent))
         scale = self._take(side, scales, positions, end)
+        scale = scale / jnp.where(later == 0, 1, later) if plan.scales_at == "promotion" else scale
         if plan.scales_at == "blocks":
             return Factor(value, *split(scale, -6 if kind.scales == "e4m3" else -127))
         if kind.scales != "power of two":
             return Factor(value * scale, *split(value * scale, min_exponent))
         significand, exponent = split(value, min_exponent)
         sign, power = split(scale)
-        return Factor(value, significand * sign, jnp.maximum(exponent + power, NO_EXPONENT))
+        return Factor(value * scale, significand * sign, jnp.maximum(exponent + power, NO_EXPONENT))
 
-    def _scales(self, position: Array) -> Array:
-        """The product of the two operands' scales at one term."""
-        product = jnp.float32(1)
-        for side, (_, scales, _) in enumerate(self.sides):
-            if scales is not None:
-                scale = self.terms.take(side, scales, position[None])[0]
-                product *= self._tiled(scale)[0, :, :, None, :] if side else scale[0, :, :, None]
-        return product
+    def _scale(self, side: int, first: Array, length: int) -> Array:
+        """What an operand's scales multiply the sum of these terms by, as [1, batch, rows]."""
+        _, scales, kind = self.sides[side]
+        if scales is None or self.plan.scales_at != "promotion":
+            return jnp.ones((1, 1, 1), jnp.float32)
+        if not kind.is_uneven:
+            return self.terms.take(side, scales, first[None])[0]
+        each = self._take(side, scales, first + jnp.arange(length), self.terms.length)
+        return jnp.abs(each).max(0, keepdims=True)
 
     def _take(self, side: int, x: Array, positions: Array, end: Array | int = 1) -> Array:
         factors, exists = self.terms.take(side, x, jnp.minimum(positions, end - 1))

@@ -100,7 +100,7 @@ def _side(
         assert isinstance(format, ScaledFormat)
         run = terms.run(side, Blocking.of(format, codes.shape, copy.axis))
         has_finer_scales = type(format.scaling).within is not Scaling.within
-        kind = Operand(element, "float", 1 if has_finer_scales else run)
+        kind = Operand(element, "float", run, has_finer_scales)
         if format.scaling.is_power_of_two:
             kind = kind._replace(scales="power of two")
         elif isinstance(format.scaling, TwoLevelScaling) and copy.scale is not None:
@@ -110,7 +110,9 @@ def _side(
         sizes = [1 if n > 1 else m for n, m in zip(copy.scale.shape, codes.shape, strict=True)]
         channels = Blocking(codes.shape, tuple((a,) for a in range(codes.ndim)), tuple(sizes))
         scales = copy.scale if scales is None else scales * copy.scale
-        kind = Operand(element, "float", math.gcd(kind.run, terms.run(side, channels)))
+        kind = kind._replace(scales="float", run=math.gcd(kind.run, terms.run(side, channels)))
+    if kind.run == 1 and any(terms.sliding):  # No other cut of the operand would fit every window.
+        kind = kind._replace(run=0, is_uneven=True)
     if scales is not None:
         scales = jnp.broadcast_to(scales.astype(jnp.float32), codes.shape)
     return Side(codes.astype(jnp.float32), scales, kind), outer

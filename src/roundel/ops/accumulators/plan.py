@@ -24,6 +24,9 @@ class Operand(NamedTuple):
     """The kind of those that are not simply applied to the result."""
     run: int = 0
     """They are constant over this many terms at a time; with 0, over each whole sum."""
+    is_uneven: bool = False
+    """Whether they vary within those runs all the same, as microexponents do, and as blocks do
+    under a convolution's window. The largest of a run then stands for it."""
 
 
 class Plan(NamedTuple):
@@ -53,12 +56,16 @@ def plan_for(accumulator: Accumulator, operands: Sequence[Operand], length: int)
         accumulator.products, accumulator.product_rounding
     )
     step = Fused(register, accumulator.terms, accumulator.alignment_bits, product_register=products)
-    promoted_within_blocks = run % (accumulator.promote or length) == 0
+    is_even = not any(operand.is_uneven for operand in operands)
+    promoted_within_blocks = is_even and run % (accumulator.promote or length) == 0
     on_products = not promoted_within_blocks and isinstance(register, FloatRegister)
-    left, right = (_own_grid(accumulator, operand, on_products) for operand in operands)
+    grids = [Grid.of(operand.element) for operand in operands]
+    if accumulator.alignment_bits is None:  # An exact sum needs each product's true exponent.
+        grids = [grid._replace(min_exponent=Grid().min_exponent) for grid in grids]
     if on_products:
-        return Plan(step, (left, right), accumulator.promote, "products")
-    return Plan(step, (left, right), _interval(accumulator, operands, run, length))
+        return Plan(step, _scaled(grids, operands, True), accumulator.promote, "products")
+    interval = _interval(accumulator, operands, run, length)
+    return Plan(step, _scaled(grids, operands, False), interval)
 
 
 def _unit_plan(
@@ -70,17 +77,18 @@ def _unit_plan(
     kinds = {operand.scales for operand in operands}
     plan = None
     if choice.row.scales_products and accumulator.format == units.FLOAT32 and kinds != {None}:
-        is_fp4 = choice.types == (units.FP4, units.FP4) and run != 1
+        is_even = run != 1 and not any(operand.is_uneven for operand in operands)
+        is_fp4 = is_even and choice.types == (units.FP4, units.FP4)
         if is_fp4 and kinds in ({"power of two"}, {"e4m3"}):
             # A short block stands for one that a kernel pads with zeros.
             block = run if 0 < run < _FP4_BLOCK else math.gcd(run, _FP4_BLOCK)
             grouped = Grouped(FloatRegister(units.FLOAT32, toward_zero), block)
             plan = Plan(grouped, grids, accumulator.promote, "blocks")
         elif kinds <= {"power of two", None}:
-            left, right = (Grid(grid.bits, grid.min_exponent) for grid in grids)
-            plan = Plan(step, (left, right), accumulator.promote, "products")
+            plan = Plan(step, _scaled(grids, operands, True), accumulator.promote, "products")
     if plan is None:
         interval = _interval(accumulator, operands, run, length)
+        grids = _scaled(grids, operands, False)
         plan = Plan(step, grids, interval, reads_tf32=units.TF32 in choice.types)
     if accumulator.promote and accumulator.promote % plan.step.terms:
         raise ValueError(
@@ -95,26 +103,27 @@ def _interval(
 ) -> int | None:
     """Promote wherever a scale changes, and wherever the accumulator asks."""
     if run == 1 and accumulator.promote != 1:
-        element = next(
-            operand.element for operand in operands if operand.run <= 1 and operand.scales
-        )
         raise ValueError(
-            f"The scales of a {element} operand change from each term of a sum to the next, so "
-            f"{accumulator} would have nothing to add up. That happens to a reused copy whose "
-            "blocks lie along another axis, and under a convolution's sliding window. Give this "
-            "pass its own quantizers, one scale for the tensor, or no accumulator."
+            f"An operand's scales change from each term of a sum to the next, so {accumulator} "
+            "would have nothing to add up. That happens to a reused copy whose blocks lie along "
+            "another axis. Give this pass its own quantizers, or use tiles or a tensor's scale."
         )
     interval = math.gcd(run, accumulator.promote or 0)
     return interval or (length if any(operand.scales for operand in operands) else None)
 
 
-def _own_grid(accumulator: Accumulator, operand: Operand, on_products: bool) -> Grid:
-    grid = Grid.of(operand.element)
-    if accumulator.alignment_bits is None:  # An exact sum needs each product's true exponent.
-        grid = grid._replace(min_exponent=Grid().min_exponent)
-    if not (on_products and operand.scales):
-        return grid
-    return Grid(grid.bits, grid.min_exponent) if operand.scales == "power of two" else Grid()
+def _scaled(
+    grids: Sequence[Grid], operands: Sequence[Operand], on_products: bool
+) -> tuple[Grid, Grid]:
+    """The grids of the factors, with whatever scales multiply them first."""
+
+    def scaled(grid: Grid, operand: Operand) -> Grid:
+        if not (operand.scales and (on_products or operand.is_uneven)):
+            return grid
+        return Grid(grid.bits, grid.min_exponent) if operand.scales == "power of two" else Grid()
+
+    left, right = map(scaled, grids, operands)
+    return left, right
 
 
 def _register(format: SumFormat, rounding: Rounding, wraps: bool = False) -> Register:

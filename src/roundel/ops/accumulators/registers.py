@@ -92,7 +92,8 @@ class FixedRegister:
         return MOST_FIXED_BITS
 
     def holding(self, x: Array) -> Wide:
-        steps = jnp.round(x * 2.0**self.format.frac_bits)
+        limit = 2.0**MOST_FIXED_BITS - 2.0**24  # The first step brings the rest into range.
+        steps = jnp.clip(jnp.round(x * 2.0**self.format.frac_bits), -limit, limit)
         high = jnp.trunc(steps * 2.0**-LIMB_BITS)
         limbs = (steps - high * 2.0**LIMB_BITS, high)
         return Wide.sum([[limb.astype(jnp.int32)] for limb in limbs], LIMB_BITS)

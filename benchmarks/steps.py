@@ -106,7 +106,7 @@ def _optimizer_steps(weights: jax.Array) -> Results:
     return time_with_peers(ours, {"HBFP in torch": in_torch}, rounds=9, patience_ms=1000)
 
 
-class _ResidualMlps(nn.Module):
+class ResidualMlps(nn.Module):
     hidden: int
 
     @nn.compact
@@ -118,7 +118,7 @@ class _ResidualMlps(nn.Module):
 
 
 def _training_steps(batch: int, width: int, hidden: int) -> Results:
-    key, model, adam = jax.random.key(0), _ResidualMlps(hidden), optax.adam(1e-4)
+    key, model, adam = jax.random.key(0), ResidualMlps(hidden), optax.adam(1e-4)
     x, target = gaussian(2, batch, width)
     params = model.init(key, x[:1])
 

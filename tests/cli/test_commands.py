@@ -52,7 +52,7 @@ def test_train_reports_each_format_and_resumes_to_the_same_bits(roundel, tmp_pat
     (tmp_path / "run.yaml").write_text(
         "n_epochs: 8\nbatch_per_epoch: 5\ninit_lr: 2e-2\nema_decay: .5"
     )
-    line = "train text --config run.yaml --format HBFP8+state8 --out "
+    line = "train text --config run.yaml --format HBFP8+state8 --no-statistics --out "
     printed = roundel(line + "whole")
     whole = runs(tmp_path / "whole")
     exact, narrow = whole["float32"], whole["hbfp8+state8"]
@@ -83,12 +83,19 @@ def test_train_reports_each_format_and_resumes_to_the_same_bits(roundel, tmp_pat
     assert sorted(p.name for p in (tmp_path / "broken").iterdir()) == ["curves.png", "results.json"]
 
 
-@pytest.mark.parametrize("rate", ["1e30", "30"])
-def test_divergence_is_reported(roundel, tmp_path, rate):
+@pytest.mark.parametrize(
+    ("rate", "reason"),
+    [("1e30", "not finite was at head/kernel"), ("30", "grew most at head/kernel")],
+)
+def test_divergence_is_reported(roundel, tmp_path, rate, reason):
     (tmp_path / "run.toml").write_text(f"n_epochs = 5\ninit_lr = {rate}")
-    assert "diverged at step" in roundel("train text --config run.toml -f float32")
+    printed = roundel("train text --config run.toml -f float32")
+    assert "diverged at step" in printed and reason in printed
     run = runs(tmp_path / "roundel-train")["float32"]
     assert (run["diverged"], run["validation_loss"]) == (True, None)
+    assert run["diverged_site"] == "head/kernel"
+    assert (tmp_path / "roundel-train/layers-float32.png").read_bytes().startswith(b"\x89PNG")
+    results.require_free(tmp_path / "roundel-train", ["float32"])
 
 
 QUICK = "train text --steps 1 -f fp32 --out mine"
@@ -107,7 +114,7 @@ def test_restart_discards_a_damaged_checkpoint_and_nothing_of_the_users(roundel,
     (mine / "hbfp8.checkpoint").write_bytes(released[:-2000])
     assert "hbfp8.checkpoint is damaged" in roundel(QUICK, 2)
     assert "Read text as iso8859-15, starting 'the quick" in roundel(
-        QUICK + " --restart --encoding iso8859-15"
+        QUICK + " --restart --encoding iso8859-15 --no-statistics"
     )
     after = contents(mine)
     assert after.keys() - theirs.keys() == {"results.json", "curves.png"}
@@ -115,7 +122,9 @@ def test_restart_discards_a_damaged_checkpoint_and_nothing_of_the_users(roundel,
     results.require_free(mine)  # A later run may replace these results.
 
 
-@pytest.mark.parametrize("name", ["results.json", "curves.png", "float32.checkpoint"])
+@pytest.mark.parametrize(
+    "name", ["results.json", "curves.png", "layers-float32.png", "float32.checkpoint"]
+)
 @pytest.mark.parametrize("flag", ["", " --restart"])
 def test_a_users_file_in_the_way_stops_the_run_before_it_starts(roundel, tmp_path, name, flag):
     mine = tmp_path / "mine"
@@ -182,7 +191,9 @@ def test_imports_need_no_pydantic_and_the_library_loads_no_torch():
 def test_default_settings_need_no_pydantic(roundel, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pydantic", None)
     monkeypatch.setattr(results, "write_plot", lambda *_: None)
-    train_command.train(Path("text"), ["fp32"], steps=1)  # A new typer has pydantic itself.
+    train_command.train(
+        Path("text"), ["fp32"], steps=1, statistics=False
+    )  # A new typer has pydantic itself.
     assert runs(tmp_path / "roundel-train")["float32"]["steps"] == 1
     assert Settings().on_these_devices().precision != "auto"
 

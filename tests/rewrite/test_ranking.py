@@ -12,7 +12,8 @@ from jax import lax
 
 import roundel as rd
 from roundel.ops.names import PRESETS, as_phases
-from roundel.rewrite.budgets import PASSES, mixed
+from roundel.rewrite.budgets import mixed
+from roundel.rewrite.statistics import PASSES
 from tests.rewrite.reference import RECIPE, by_hand, normal
 
 X = normal(0, 4, 8)

@@ -62,6 +62,9 @@ def train(
     ] = None,
     process_id: Annotated[int | None, typer.Option(min=0, help="Which one this is.")] = None,
     encoding: Encoding = None,
+    statistics: Annotated[
+        bool, typer.Option(help="Watch each layer, to plot it and to say where a run diverged.")
+    ] = True,
 ) -> None:
     """Train a small transformer in float32 and in each format, from the same start.
 
@@ -84,6 +87,7 @@ def train(
     if coordinator and process_count and process_id is not None and parallel:
         processes.join(coordinator, process_count, process_id)
         run = {"format": [arm.name for arm in arms], "parallel": parallel, "restart": restart}
+        run["statistics"] = statistics
         processes.require_same(experiment.describe() | run)
     elif (coordinator, process_count, process_id) != (None, None, None):
         raise ValueError(
@@ -92,10 +96,11 @@ def train(
     layout = Layout.of(parallel, batch_size)
     checkpoints = Checkpoints(out, experiment.describe())
     names = [arm.name for arm in arms]
+    watched = names if statistics else []
 
     def prepare() -> None:
         out.mkdir(parents=True, exist_ok=True)
-        results.require_free(out)
+        results.require_free(out, watched)
         checkpoints.require_free(names)
         if restart:
             checkpoints.discard()
@@ -107,15 +112,22 @@ def train(
 
     def report() -> None:
         Console(markup=False).print(_table(histories))
-        results.require_free(out)  # A file may have come during the run.
+        for history in histories:
+            if history.culprit:
+                typer.echo(f"{history.name} diverged. {history.culprit[1]}")
+        results.require_free(out, watched)  # A file may have come during the run.
         results.write_json(out / results.JSON_NAME, experiment, histories, layout)
         results.write_plot(out / results.PLOT_NAME, histories)
+        plots = results.write_layers(out, histories if statistics else [])
         checkpoints.discard(names)
-        typer.echo(f"Wrote {out / results.JSON_NAME} and {out / results.PLOT_NAME}")
+        written = out / results.JSON_NAME, out / results.PLOT_NAME, *plots
+        typer.echo(f"Wrote {', '.join(map(str, written[:-1]))} and {written[-1]}")
 
     processes.on_first(prepare)
     try:
-        histories = _train_all(experiment, layout, arms, checkpoints, config is not None)
+        histories = _train_all(
+            experiment, layout, arms, checkpoints, config is not None, statistics
+        )
     except KeyboardInterrupt:
         typer.echo("Interrupted. The same command resumes from the last checkpoint.", err=True)
         raise typer.Exit(130) from None
@@ -134,6 +146,7 @@ def _train_all(
     arms: Sequence[Arm],
     checkpoints: Checkpoints,
     show_epochs: bool,
+    watched: bool,
 ) -> list[History]:
     bars = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
@@ -154,7 +167,7 @@ def _train_all(
             status = "diverged" if history.diverged_at else f"loss {history.train_losses[-1]:.3f}"
             bars.update(task, completed=history.steps, status=epoch + status)
 
-        history = train_arm(experiment, arm, checkpoints, show, layout)
+        history = train_arm(experiment, arm, checkpoints, show, layout, watched)
         show(history)  # A finished checkpoint takes no step.
         return history
 

@@ -5,9 +5,8 @@ from collections.abc import Collection, Sequence
 
 from roundel.ops.product import FORWARD, INPUT_GRAD, WEIGHT_GRAD
 from roundel.ops.recipe import Operand, Pass, Recipe
+from roundel.rewrite.statistics import PASSES
 
-PASSES = ("forward", "input_grad", "weight_grad")
-"""The fields of a recipe, in the order of the stages."""
 _REUSED = {
     (INPUT_GRAD, "right"): (FORWARD, "right"),
     (WEIGHT_GRAD, "left"): (INPUT_GRAD, "left"),

@@ -2,26 +2,18 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from roundel.rewrite.statistics import StepStatistics
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure, FigureBase
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 _PASSES = ("forward", "input gradient", "weight gradient")
 _MOST_LABELS = 80
-
-
-class Maps(NamedTuple):
-    """One figure over a run: the worst of each pass's arrays, as [step, layer, pass]."""
-
-    figure: str
-    values: np.ndarray
-    steps: Sequence[int]
-    layers: Sequence[str]
 
 
 def plot_statistics(
@@ -39,8 +31,6 @@ def plot_statistics(
         of the pass's arrays. It is red where a value was not finite, and grey where nothing was
         measured or rounding changed nothing.
     """
-    from matplotlib.figure import Figure  # Slow to import, and seldom needed.
-
     listed = history.steps() if isinstance(history, StepStatistics) else history
     by_step = dict(sorted(listed.items()) if isinstance(listed, Mapping) else enumerate(listed))
     names = [figures] if isinstance(figures, str) else list(figures)
@@ -51,49 +41,62 @@ def plot_statistics(
     first, *rest = by_step.values()
     if any(each.listings != first.listings for each in rest):
         raise ValueError("The steps have different sites. Plot each model by itself.")
-    maps = [
-        Maps(name, np.stack([x.by_pass(name) for x in by_step.values()]), [*by_step], first.layers)
-        for name in names
-    ]
+    maps = {name: np.stack([each.by_pass(name) for each in by_step.values()]) for name in names}
     broken = np.stack([each.broken_passes() for each in by_step.values()])
-    figure = Figure(figsize=(12, len(maps) * height_for(first.layers)), layout="constrained")
-    for part, each in zip(figure.subfigures(len(maps), squeeze=False).flat, maps, strict=True):
-        draw(part, each, broken)
+    figure = of_maps(maps, broken, list(by_step), first.layers)
     if path is not None:
         figure.savefig(path, dpi=110)
     return figure
 
 
-def height_for(layers: Sequence[str]) -> float:
-    """In inches, of what `draw` makes."""
-    return 1.2 + 0.15 * max(4, min(len(layers), _MOST_LABELS))
+def of_maps(
+    maps: Mapping[str, np.ndarray], broken: np.ndarray, steps: Sequence[int], layers: Sequence[str]
+) -> "Figure":
+    """The plot, from each figure's values as [step, layer, pass], and where any was not finite."""
+    from matplotlib.figure import Figure  # Slow to import, and seldom needed.
+
+    inches = 1.2 + 0.15 * max(4, min(len(layers), _MOST_LABELS))
+    figure = Figure(figsize=(12, len(maps) * inches), layout="constrained")
+    grid = figure.subplots(len(maps), len(_PASSES), sharex=True, sharey=True, squeeze=False)
+    edges = _edges(np.asarray(steps, float)), np.arange(len(layers) + 1) - 0.5
+    for axes, (name, values) in zip(grid, maps.items(), strict=True):
+        _draw(figure, axes, name, values, broken, edges)
+    for top, bottom, title in zip(grid[0], grid[-1], _PASSES, strict=True):
+        top.set_title(title, fontsize=10)
+        bottom.set_xlabel("step")
+    rows = range(0, len(layers), -(-len(layers) // _MOST_LABELS))
+    grid[0, 0].set_yticks(rows, [layers[row] for row in rows])
+    grid[0, 0].invert_yaxis()
+    grid[0, 0].locator_params("x", nbins=5, integer=True)
+    return figure
 
 
-def draw(part: "FigureBase", maps: Maps, broken: np.ndarray) -> None:
-    """A panel for each pass. `broken` marks the cells that held a value that was not finite."""
-    from matplotlib import colormaps, colors, ticker
+def _draw(
+    figure: "Figure",
+    axes: Sequence["Axes"],
+    name: str,
+    values: np.ndarray,
+    broken: np.ndarray,
+    edges: tuple[np.ndarray, np.ndarray],
+) -> None:
+    """One figure's panels, with a colour scale that they share."""
+    from matplotlib import colormaps, colors
 
-    is_logarithmic = maps.figure in ("amax", "rms")
-    shown = np.ma.masked_invalid(maps.values)
+    is_logarithmic = name in ("amax", "rms")
+    shown = np.ma.masked_invalid(values)
     shown = np.ma.masked_less_equal(shown, 0) if is_logarithmic else shown
-    low, high = (shown.min(), shown.max()) if shown.count() else (1, 10)
+    low, high = (float(shown.min()), float(shown.max())) if shown.count() else (1, 10)
+    if is_logarithmic:
+        low = min(low, high / 2)
+        shown[values == 0] = low  # A layer of zeros is the darkest, and not missing.
     norm = (colors.LogNorm if is_logarithmic else colors.Normalize)(low, high)
-    if is_logarithmic:  # A layer of zeros is the darkest, and not missing.
-        shown[maps.values == 0] = low
     palette = colormaps["viridis"].with_extremes(bad="0.9")
-    edges = _edges(np.asarray(maps.steps, float)), np.arange(len(maps.layers) + 1) - 0.5
-    axes = part.subplots(1, len(_PASSES), sharey=True)
-    for stage, (axis, title) in enumerate(zip(axes, _PASSES, strict=True)):
-        image = axis.pcolormesh(*edges, shown[..., stage].T, cmap=palette, norm=norm)
+    for stage, axis in enumerate(axes):
+        image = axis.pcolormesh(*edges, shown[..., stage].T.astype(float), cmap=palette, norm=norm)
         faults = np.ma.masked_equal(broken[..., stage].T.astype(int), 0)
         axis.pcolormesh(*edges, faults, cmap=colors.ListedColormap(["red"]))
-        axis.set_title(title, fontsize=10)
-        axis.set_xlabel("step")
-        axis.xaxis.set_major_locator(ticker.MaxNLocator(5, integer=True))
-    rows = range(0, len(maps.layers), -(-len(maps.layers) // _MOST_LABELS))
-    axes[0].set_yticks(rows, [maps.layers[row] for row in rows], fontsize=8)
-    axes[0].invert_yaxis()
-    part.colorbar(image, ax=axes, label=maps.figure, pad=0.01)
+        axis.tick_params(labelsize=8)
+    figure.colorbar(image, ax=axes, label=name, pad=0.01)
 
 
 def _edges(steps: np.ndarray) -> np.ndarray:

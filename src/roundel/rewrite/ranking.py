@@ -14,12 +14,13 @@ from roundel.ops.product import FORWARD
 from roundel.ops.recipe import Recipe
 from roundel.optim.stacking import StackedLike
 from roundel.rewrite import choices
-from roundel.rewrite.budgets import PASSES, mixed, worth_widening
+from roundel.rewrite.budgets import mixed, worth_widening
 from roundel.rewrite.effects import Trials
 from roundel.rewrite.floating import FloatRun
 from roundel.rewrite.plan import plan_of
 from roundel.rewrite.signatures import with_rounding_key
 from roundel.rewrite.state import QuantizerState, slots_of
+from roundel.rewrite.statistics import PASSES
 from roundel.rewrite.tables import table
 from roundel.rewrite.tracing import trace
 

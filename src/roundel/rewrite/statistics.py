@@ -14,6 +14,7 @@ from roundel.rewrite.tables import decibels, percent, table
 from roundel.rewrite.tallies import Tally, unit
 from roundel.spelling import did_you_mean
 
+PASSES = ("forward", "input_grad", "weight_grad")
 ARRAYS = (
     ("input", "weight", "output"),
     ("input_grad/cotangent", "input_grad/weight", "input_grad"),

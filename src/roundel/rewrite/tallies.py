@@ -17,6 +17,8 @@ from roundel.arrays.backends import cpu
 
 _ROWS = 8
 """How many values a CPU's loop adds into one. With more, it is no longer vectorised."""
+_RUN = 32
+"""The longest reduction that XLA's CPU compiler fuses with what feeds it."""
 _SHORT = 512
 
 
@@ -41,8 +43,6 @@ class Tally(NamedTuple):
     bounded: Array
     """How many values had a range to stay in, and next how many did not."""
     saturated: Array
-    not_finite: Array
-    """How many rounded values are infinite or NaN."""
 
     @classmethod
     def of(cls, vectors: Float[Array, "... n"]) -> "Tally":
@@ -51,7 +51,7 @@ class Tally(NamedTuple):
     @property
     def is_broken(self) -> Array:
         """Whether a value is not finite, before rounding or after."""
-        return ~(self.amax < np.inf) | (self.not_finite > 0)
+        return ~(self.amax < np.inf) | ~(abs(self.drift) < np.inf)
 
 
 LENGTH = len(Tally._fields)
@@ -86,11 +86,10 @@ def tally(x: Array, rounded: Array | None = None, saturated: Array | None = None
             "drift": error,
             "overlap": error * value,
             "flushed": (x != 0) & (rounded == 0),
-            "not_finite": ~jnp.isfinite(rounded),
         }
         found["compared"] = float(x.size)
         if saturated is not None:
-            terms["saturated"], found["bounded"] = saturated, float(x.size)
+            found.update(saturated=_count(saturated), bounded=float(x.size))
         sums = _sums([each.astype(jnp.float32) for each in terms.values()])
         found.update(zip(terms, sums, strict=True))
     return jnp.array([found.get(name, 0) for name in Tally._fields], jnp.float32)
@@ -130,9 +129,16 @@ def _magnitudes(x: Array) -> Array:
 
 def _amax(x: Array) -> Array:
     keys = _magnitudes(x)
-    if _suits_loops(x) and x.size % (32 * cpu.LANES) == 0:
-        keys = lax.optimization_barrier(keys.reshape(-1, 32, cpu.LANES).max(1))
+    if _suits_loops(x) and x.size % (_RUN * cpu.LANES) == 0:
+        keys = lax.optimization_barrier(keys.reshape(-1, _RUN, cpu.LANES).max(1))
     return exact.from_bits(keys.max(initial=0))
+
+
+def _count(mask: Array) -> Array:
+    """XLA rounds again to get the mask. In the loop of the sums, that would not be vectorised."""
+    if _suits_loops(mask) and mask.size % _RUN == 0:
+        mask = lax.optimization_barrier(mask.astype(jnp.int32).reshape(-1, _RUN).sum(1))
+    return mask.sum(dtype=jnp.float32)
 
 
 def _sums(terms: Sequence[Array]) -> Sequence[Array]:

@@ -61,7 +61,7 @@ def watch_matmuls(
         params: Any, args: Any, kwargs: Any, rounding_key: Any, state: QuantizerState | None
     ) -> tuple[Any, Any, StepStatistics]:
         function, params, args = unbound(fn, params, args)
-        plan = plan_of(trace(function, params, args, kwargs))
+        plan = plan_of(trace(function, params, args, kwargs, stacked))
         sites = [site for site in plan.sites_and_marks if probes.can_watch(site)]
         blanks = {site.number: probes.blank(site, 3, 3, LENGTH) for site in sites}
 

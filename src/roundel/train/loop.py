@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array
@@ -16,10 +17,13 @@ from jaxtyping import Array
 from roundel.arrays import noise
 from roundel.rewrite.matmuls import quantize_matmuls
 from roundel.rewrite.state import QuantizerState
+from roundel.rewrite.statistics import StepStatistics
+from roundel.rewrite.watching import watch_matmuls
 from roundel.train import quantizers
 from roundel.train.arms import Arm
 from roundel.train.checkpoints import Checkpoints
 from roundel.train.experiment import Experiment
+from roundel.train.layers import LayerHistory
 from roundel.train.layout import Layout, place
 from roundel.train.model import BYTE_VALUES
 from roundel.train.processes import stop_if_interrupted
@@ -42,6 +46,17 @@ class History:
     validation: list[tuple[int, float]] = dataclasses.field(default_factory=list)
     diverged_at: int | None = None
     source_sha256: str | None = None
+    layers: LayerHistory = dataclasses.field(default_factory=LayerHistory)
+
+    @classmethod
+    def restored(cls, saved: dict[str, Any]) -> "History":
+        """From what `dataclasses.asdict` gave, with or without statistics."""
+        return cls(**saved | {"layers": LayerHistory(**saved.get("layers", {}))})
+
+    @property
+    def culprit(self) -> tuple[str, str] | None:
+        """If the run diverged and was watched: the site to blame, and a sentence on why."""
+        return self.layers.culprit() if self.diverged_at else None
 
     @property
     def steps(self) -> int:
@@ -63,8 +78,13 @@ def train_arm(
     checkpoints: Checkpoints | None = None,
     on_step: Callable[[History], None] = lambda history: None,
     layout: Layout | None = None,
+    watched: bool = False,
 ) -> History:
-    """Train to the end or to divergence, from the arm's checkpoint if there is one."""
+    """Train to the end or to divergence, from the arm's checkpoint if there is one.
+
+    If it is `watched`, some steps are run a second time, for their statistics. That leaves the
+    training and its timing as they are.
+    """
     tx = arm.optimizer(experiment.config, experiment.seed)
     layout = layout or Layout.of(None, experiment.batch_size)
     params = place(experiment.start, jax.tree.map(layout.weight, experiment.start))
@@ -74,12 +94,12 @@ def train_arm(
     if first := quantizers.init(experiment, arm):
         state += (place(first, jax.tree.map(lambda _: layout.replicated, first)),)
     shardings = jax.tree.map(lambda x: x.sharding, state)
-    step, evaluate = _compile(experiment, arm, tx, layout, shardings)
+    step, evaluate, measure = _compile(experiment, arm, tx, layout, shardings)
     weights = sum(leaf.size for leaf in jax.tree.leaves(state[0]))
     state_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(state[1:]))
     history = History(arm.name, state_bytes / weights, source_sha256=arm.source_sha256)
     if checkpoints and (saved := checkpoints.restore(arm.name, state, arm.source_sha256)):
-        state, history = place(saved[0], shardings), History(**saved[1])
+        state, history = place(saved[0], shardings), History.restored(saved[1])
 
     total = experiment.config.total_steps
     gap = min(-(-total // _EVALUATIONS), _LONGEST_GAP)
@@ -87,9 +107,13 @@ def train_arm(
         stop_if_interrupted()
         batch = experiment.corpus.batch(experiment.seed, history.steps, experiment.batch_size)
         began = time.perf_counter()
-        state, loss = step(state, place(batch, layout.batch), np.uint32(history.steps))
+        given = place(batch, layout.batch), np.uint32(history.steps)
+        state, (loss, is_finite, before) = step(state, *given)
         history.train_losses.append(float(loss))
         history.step_seconds.append(time.perf_counter() - began)
+        if watched:
+            again = functools.partial(measure, *before, *given)
+            history.layers.see(history.steps, total, bool(is_finite), again)
         if not math.isfinite(history.train_losses[-1]):
             history.diverged_at = history.steps
         elif history.steps % gap == 0 or history.steps == total:
@@ -97,6 +121,9 @@ def train_arm(
             history.validation.append((history.steps, held_out))
             if not held_out < (_HOPELESS if history.steps == total else math.inf):
                 history.diverged_at = history.steps
+                if watched:  # No step has yet run with the weights that failed.
+                    next_one = functools.partial(measure, state[0], _quantizer_state(state), *given)
+                    history.layers.see(history.steps + 1, total, False, next_one)
             if checkpoints:
                 checkpoints.save(arm.name, state, dataclasses.asdict(history))
         on_step(history)
@@ -109,7 +136,7 @@ def _compile(
     tx: optax.GradientTransformation,
     layout: Layout,
     shardings: Any,
-) -> tuple[Callable[..., Any], Callable[[Any], float]]:
+) -> tuple[Callable[..., Any], Callable[[Any], float], Callable[..., StepStatistics]]:
     model, size = experiment.model, experiment.batch_size
     training_key, evaluation_key = jax.random.split(jax.random.PRNGKey(experiment.seed))
 
@@ -123,7 +150,7 @@ def _compile(
         quantized = quantize_matmuls(model.losses, arm.recipe)
         return quantized(params, windows, rounding_key=key, quantizer_state=held)
 
-    def step(state: Any, batch: Array, number: Array) -> tuple[Any, Array]:
+    def step(state: Any, batch: Array, number: Array) -> tuple[Any, Any]:
         params, opt_state, *kept = state
         key = noise.fold(training_key, number)
         with_gradients = jax.value_and_grad(lambda *both: losses(*both, batch, key).mean(), (0, 1))
@@ -131,7 +158,20 @@ def _compile(
         kept = [quantizers.update(experiment.config, each, seen) for each in kept]
         grads = jax.lax.with_sharding_constraint(grads, shardings[0])
         updates, opt_state = tx.update(grads, opt_state, params)
-        return (optax.apply_updates(params, updates), opt_state, *kept), loss
+        is_finite = jnp.isfinite(loss + sum(map(jnp.sum, jax.tree.leaves(grads))))
+        # The state is donated, so whoever would run this step again needs what it began with.
+        found = loss, is_finite, (params, _quantizer_state(state))
+        return (optax.apply_updates(params, updates), opt_state, *kept), found
+
+    @functools.partial(jax.jit, out_shardings=layout.replicated)
+    def measure(
+        params: Any, held: QuantizerState | None, batch: Array, number: Array
+    ) -> StepStatistics:
+        params = jax.lax.with_sharding_constraint(params, layout.replicated)
+        watched = watch_matmuls(lambda *given: model.losses(*given).mean(), arm.recipe)
+        key = noise.fold(training_key, number)
+        with jax.default_matmul_precision("highest" if arm.recipe is None else None):
+            return watched(params, batch, rounding_key=key, quantizer_state=held)[2]
 
     @functools.partial(jax.jit, out_shardings=layout.replicated)
     def score(state: Any, windows: Array, number: Array) -> Array:
@@ -145,7 +185,8 @@ def _compile(
         each = [score(state, place(x, layout.batch), np.uint32(i)) for i, x in enumerate(batches)]
         return float(np.concatenate(each)[: len(held_out)].mean(dtype=float))
 
-    return jax.jit(step, donate_argnums=0, out_shardings=(shardings, layout.replicated)), evaluate
+    results = shardings, layout.replicated
+    return jax.jit(step, donate_argnums=0, out_shardings=results), evaluate, measure
 
 
 def _quantizer_state(state: Any) -> QuantizerState | None:

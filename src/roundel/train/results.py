@@ -1,4 +1,4 @@
-"""A comparison's results as JSON and as a plot."""
+"""A comparison's results as JSON and as plots."""
 
 import io
 import json
@@ -6,7 +6,8 @@ import math
 import struct
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
 import jax
 import numpy as np
@@ -17,6 +18,9 @@ from roundel.train.layout import Layout
 from roundel.train.loop import History
 from roundel.train.ownership import require_own
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 VERSION = 1
 JSON_NAME, PLOT_NAME = "results.json", "curves.png"
 _SOFTWARE = "roundel train"
@@ -24,18 +28,24 @@ _SOFTWARE = "roundel train"
 _UNMARKED_PLOT = (b"Software\0Matplotlib", b"IHDR" + struct.pack(">II", 1210, 495))
 
 
-def require_free(folder: Path) -> None:
+def layers_name(arm: str) -> str:
+    return f"layers-{quote(arm, safe='+')}.png"
+
+
+def require_free(folder: Path, watched_arms: Sequence[str] = ()) -> None:
     """Refuse other programs' files where the results go. An earlier run's may be replaced."""
 
     def is_plot(path: Path) -> bool:
         with path.open("rb") as file:
             start = file.read(256)
         is_unmarked = all(sign in start for sign in _UNMARKED_PLOT)
+        is_unmarked &= path.name == PLOT_NAME
         is_marked = f"Software\0{_SOFTWARE}".encode() in start
         return is_marked or (is_unmarked and (folder / JSON_NAME).exists())
 
     require_own(folder / JSON_NAME, _is_results)
-    require_own(folder / PLOT_NAME, is_plot)
+    for name in PLOT_NAME, *map(layers_name, watched_arms):
+        require_own(folder / name, is_plot)
 
 
 def write_json(
@@ -47,6 +57,7 @@ def write_json(
         {
             "format": history.name,
             "diverged": history.diverged_at is not None,
+            "diverged_site": history.culprit and history.culprit[0],
             "steps": history.steps,
             "validation_loss": history.validation_loss,
             "seconds_per_step": history.seconds_per_step,
@@ -94,6 +105,18 @@ def write_plot(path: Path, histories: Sequence[History]) -> None:
         if any(history.validation_loss for history in histories) and axes.get_ylim()[1] > ceiling:
             axes.set_ylim(0, ceiling)
     figure.legend(loc="outside right upper", frameon=False)
+    _save(path, figure)
+
+
+def write_layers(folder: Path, histories: Sequence[History]) -> list[Path]:
+    """A plot of layers against steps for each arm that has statistics."""
+    watched = {folder / layers_name(each.name): each for each in histories if each.layers.steps}
+    for path, history in watched.items():
+        _save(path, history.layers.figure(history.name))
+    return list(watched)
+
+
+def _save(path: Path, figure: "Figure") -> None:
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=110, metadata={"Software": _SOFTWARE})
     write_whole(path, image.getvalue())

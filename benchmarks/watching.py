@@ -1,5 +1,6 @@
 """What statistics add to a training step: `watch_matmuls` beside `quantize_matmuls`."""
 
+import dataclasses
 import time
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -60,7 +61,8 @@ def _transformer() -> tuple[Callable[..., jax.Array], Any, jax.Array]:
 
 def _step(arm: Arm, watched: bool, loss: Any, params: Any, batch: jax.Array) -> Program:
     """With the optimizer of `roundel train`. The statistics are carried, so that all are made."""
-    tx, key = arm.optimizer(default_config(10**6), seed=0), jax.random.key(0)
+    config = dataclasses.replace(default_config(10**6), no_wd_keys=("bias",))
+    tx, key = arm.optimizer(config, seed=0), jax.random.key(0)
 
     def gradient(params: Any, batch: jax.Array, key: jax.Array) -> tuple[Any, Any]:
         if watched:

@@ -29,7 +29,7 @@ FILES = {
     "text": "the quick brown fox jumps over the lazy dog\n" * 40,
     "run.toml": "n_epochs = 40\nbatch_per_epoch = 1\ninit_lr = 0.2",
 }
-RUN = "train text --config run.toml --batch-size 4 -f hbfp8 --out"
+RUN = "train text --config run.toml --batch-size 4 -f hbfp8 --no-statistics --out"
 ONE_DEVICE = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
 
 
@@ -104,7 +104,8 @@ def test_a_run_moves_from_four_devices_to_two_processes_and_back(tmp_path, monke
     (tmp_path / "short").mkdir()
     shutil.copy("moved/float32.checkpoint", "short")
     short = RUN.replace("hbfp8", "float32")
-    lines = [f"{RUN} moved --seed {{id}}", f"{short} damaged", f"{short} short", f"{RUN} moved"]
+    lines = [f"{RUN} moved --seed {{id}}", f"{short} damaged", f"{short} short"]
+    lines.append(f"{RUN} moved --statistics")
     first, second = in_two_processes([tmp_path, elsewhere], lines)
     for printed in first, second:
         assert re.findall(r"status (\d+)", printed) == ["2", "2", "0", "130"], printed

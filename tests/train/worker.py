@@ -43,7 +43,6 @@ if __name__ == "__main__":
     importlib.import_module("roundel.cli.train").Experiment = SMALL
     gc.disable()
     results.write_plot = lambda path, histories: path.touch()  # It takes seconds.
-    results.write_layers = lambda folder, histories: []
     processes.join = functools.cache(processes.join)  # A process can join only once.
     Corpus.batch = interrupting(Corpus.batch)
     for line in sys.argv[1:]:

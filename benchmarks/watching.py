@@ -19,7 +19,7 @@ from roundel.train.arms import Arm
 from roundel.train.experiment import default_config
 from roundel.train.model import BYTE_VALUES, CONTEXT, Transformer
 
-CASES = ["mlps:hbfp8", "transformer:hbfp8", "transformer:mxfp4"]
+CASES = ["mlps:hbfp8", "mlps:mxfp4", "transformer:mxfp4"]
 
 
 def main(

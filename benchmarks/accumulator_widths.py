@@ -1,6 +1,7 @@
 """`roundel train`'s loss against the width of the running sum, with and without promotion.
 
 It runs the command's own loop, on a model that is small enough for a dozen emulated runs.
+Runs that the folder already has, with the same settings, are not made again.
 """
 
 import json
@@ -17,7 +18,7 @@ from roundel.train.loop import train_arm
 from roundel.train.model import CONTEXT, Transformer
 from roundel.train.text import Corpus, read_text
 
-WIDTHS = (1, 2, 3, 5, 8)
+WIDTHS = (1, 2, 3, 6)
 PROMOTIONS = {"no promotion": "", "promoted every 32 terms": "-promote32"}
 BASELINE = "fp8"
 
@@ -39,13 +40,15 @@ def main(
     bits = sorted(widths or WIDTHS)
     names = [recipe_name(width, promotion) for width in bits for promotion in PROMOTIONS.values()]
     out.mkdir(parents=True, exist_ok=True)
-    losses: dict[str, float | None] = {}
-    for name in (BASELINE, *names):
+    file, settings = out / "losses.json", experiment.describe()
+    earlier = json.loads(file.read_text()) if file.exists() else {}
+    losses = earlier["validation_losses"] if earlier.get("settings") == settings else {}
+    for name in [name for name in (BASELINE, *names) if name not in losses]:
         began = time.process_time()
         losses[name] = train_arm(experiment, Arm.parse(name)).validation_loss
         print(f"{name}: {losses[name]} ({time.process_time() - began:.0f} CPU-seconds)", flush=True)
-        results = {"settings": experiment.describe(), "validation_losses": losses}
-        (out / "losses.json").write_text(json.dumps(results, indent=1) + "\n")
+        results = {"settings": settings, "validation_losses": losses}
+        file.write_text(json.dumps(results, indent=1) + "\n")
     plot(losses, bits, out / "accumulator-widths.png")
 
 

@@ -156,6 +156,15 @@ def test_scales_that_slide_under_a_window_still_meet_their_products(recipe):
     np.testing.assert_allclose(ours, in_float32, atol=1e-4 if "fixed" in recipe else 1.5)
 
 
+def test_beside_a_float_a_copy_whose_blocks_cross_the_sum_is_dequantized():
+    x, w, dy = np.random.default_rng(0).normal(size=(3, 8, 8)).astype("f4")
+    recipe = rd.Recipe(rd.Pass(None, "int4-g4"), rd.Pass(None, "reuse", accumulator="a100"))
+    ours = jax.jit(lambda x: jax.vjp(lambda x: dot(x, w, recipe), x)[1](dy)[0])(x)
+    operands = dy, np.asarray(rd.quantize(w, "int4-g4", axis=0)).T
+    in_tf32 = [(x.view("i4") & -(2**13)).view("f4") for x in operands]
+    oracle.assert_same(ours, oracle.matmul(oracle.fused_step(CUT32, 24, -126), 4, *in_tf32))
+
+
 def test_infinities_and_nan_follow_ieee_and_overflow_is_infinite():
     inf, big = np.inf, 2.0**100
     a = np.float32([[inf, 1], [inf, -inf], [np.nan, 1], [big, 1], [-big, 1], [2.0**-133, 0]])

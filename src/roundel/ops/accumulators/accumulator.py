@@ -89,7 +89,7 @@ class Accumulator:
         inputs: FormatLike | None = None,
     ) -> None:
         if unit is None and isinstance(format, str) and format.lower() in (*UNITS, *ALIASES):
-            format, unit = FLOAT32, format
+            unit, format = format, "float32"
         format = sum_format(format, "The running sum")
         if overflow not in (None, "saturate", "wrap"):
             raise ValueError(

@@ -13,14 +13,16 @@ from roundel.arrays import exact, noise
 from roundel.arrays.backends import cpu
 from roundel.ops.accumulators.addends import NO_EXPONENT, Factor, Products, split
 from roundel.ops.accumulators.plan import Operand, Plan
-from roundel.ops.accumulators.steps import Running
+from roundel.ops.accumulators.registers import Content
 from roundel.ops.accumulators.terms import Terms
 
 _COLUMNS = 64
 """A step's factors for this many columns stay in a CPU's first cache, which doubles the speed."""
 _TF32_MASK = ~(2**13 - 1)
 _Total: TypeAlias = tuple[Array, Array | None]
-_Ahead: TypeAlias = tuple[Array, Running, tuple[Factor, Factor]]
+_Running: TypeAlias = tuple[Content, Array | None]
+"""The sums so far, and which have overflowed, if anyone asks."""
+_Ahead: TypeAlias = tuple[Array, _Running, tuple[Factor, Factor]]
 
 
 class Side(NamedTuple):
@@ -57,7 +59,7 @@ class Loop:
         def promote(number: Array, carry: _Total) -> _Total:
             first = number * interval
             left, right = scales = self._scale(0, first, interval), self._scale(1, first, interval)
-            empty = Running(register.holding(zeros), carry[1])
+            empty = register.holding(zeros), carry[1]
             content, overflowed = self._interval(empty, first, interval, scales)
             scale = left[0, :, :, None] * self._tiled(right)[0, :, :, None, :]
             return carry[0] + register.value(content) * scale, overflowed
@@ -65,18 +67,18 @@ class Loop:
         if self.plan.interval:
             total, overflowed = lax.fori_loop(0, -(-length // interval), promote, (total, never))
         else:
-            content, overflowed = self._interval(Running(register.holding(total), never), 0, length)
+            content, overflowed = self._interval((register.holding(total), never), 0, length)
             total = register.value(content)
         overflowed = ~jnp.isfinite(total) | (False if overflowed is None else overflowed)
         return _untiled(total, right.shape[-1]), _untiled(overflowed, right.shape[-1])
 
     def _interval(
         self,
-        running: Running,
+        running: _Running,
         first: Array | int,
         length: int,
         later: Sequence[Array | int] = (1, 1),
-    ) -> Running:
+    ) -> _Running:
         """Add up to `length` terms from `first` on. A promotion applies the scales `later`."""
         step, end = self.plan.step, jnp.minimum(first + length, self.terms.length)
 
@@ -95,7 +97,7 @@ class Loop:
             pairs = [(_term(a, place, -1), _term(b, place, -2)) for place in range(step.terms)]
             key = None if self.key is None else noise.fold(self.key, position)
             content, overflowed = step(before, Products(pairs, self.plan.grids), key)
-            running = Running(content, None if flags is None else flags | overflowed)
+            running = content, None if flags is None else flags | overflowed
             return position + step.terms, running, _flat(factors_from(position + step.terms))
 
         # XLA would also fuse them if it knew that there is just one step.

@@ -75,7 +75,7 @@ def _summed(
     in_float32 += 0 if start is None else terms.finish(start)
     copies, start = lax.stop_gradient((copies, start))
     (first, first_scale), (second, second_scale) = (
-        _side(operation, stage, terms, side, copy) for side, copy in enumerate(copies)
+        _side(operation, stage, terms, side, copies) for side in (0, 1)
     )
     plan = plan_for(accumulator, (first.kind, second.kind), terms.length)
     sides = _arranged(terms, 0, first), _arranged(terms, 1, second)
@@ -90,9 +90,10 @@ def _summed(
 
 
 def _side(
-    operation: Summable, stage: int, terms: Terms, side: int, copy: Copy
+    operation: Summable, stage: int, terms: Terms, side: int, copies: tuple[Copy, Copy]
 ) -> tuple[Side, Array | None]:
     """An operand as the loop takes it, and the scale that is left to multiply the result."""
+    copy, other = copies[side], copies[1 - side]
     codes, format = copy.codes, copy.format
     element = NAMED_FLOATS[codes.dtype.name] if format is None else element_of(format)
     scales, kind = copy.block_scale, Operand(element)
@@ -111,6 +112,8 @@ def _side(
         channels = Blocking(codes.shape, tuple((a,) for a in range(codes.ndim)), tuple(sizes))
         scales = copy.scale if scales is None else scales * copy.scale
         kind = kind._replace(scales="float", run=math.gcd(kind.run, terms.run(side, channels)))
+    if kind.run == 1 and other.format is None:  # Beside a float, a kernel would dequantize it.
+        return Side(copy.values.astype(jnp.float32), None, Operand(NAMED_FLOATS["float32"])), None
     if kind.run == 1 and any(terms.sliding):  # No other cut of the operand would fit every window.
         kind = kind._replace(run=0, is_uneven=True)
     if scales is not None:
@@ -124,7 +127,8 @@ def _arranged(terms: Terms, side: int, operand: Side) -> Side:
     def arranged(x: Array) -> Array:
         return terms.arrange(side, jnp.where(jnp.isfinite(x), x, 0))
 
-    return Side(*jax.tree.map(arranged, operand[:2]), operand.kind)
+    elements, scales = jax.tree.map(arranged, operand[:2])
+    return Side(elements, scales, operand.kind)
 
 
 def _with_non_finite(

@@ -52,9 +52,8 @@ def plan_for(accumulator: Accumulator, operands: Sequence[Operand], length: int)
     if accumulator.unit is not None:
         return _unit_plan(accumulator, accumulator.unit, operands, run, length)
     register = _register(accumulator.format, accumulator.rounding, accumulator.overflow == "wrap")
-    products = accumulator.products and _register(
-        accumulator.products, accumulator.product_rounding
-    )
+    format, rounding = accumulator.products, accumulator.product_rounding
+    products = None if format is None else _register(format, rounding)
     step = Fused(register, accumulator.terms, accumulator.alignment_bits, product_register=products)
     is_even = not any(operand.is_uneven for operand in operands)
     promoted_within_blocks = is_even and run % (accumulator.promote or length) == 0

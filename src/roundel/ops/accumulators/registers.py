@@ -15,6 +15,7 @@ from roundel.rounding import Rounding, nearest, needs_noise, toward_zero
 
 MOST_FIXED_BITS = 48
 _FRACTION_BITS = 22
+Content: TypeAlias = Array | Wide
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,11 +52,12 @@ class FloatRegister:
     def holding(self, x: Array) -> Array:
         return x
 
-    def value(self, content: Array) -> Array:
+    def value(self, content: Content) -> Array:
+        assert not isinstance(content, Wide)
         return content
 
-    def addend(self, content: Array) -> Addend:
-        return Addend.of(content, self.format.min_exponent)
+    def addend(self, content: Content) -> Addend:
+        return Addend.of(self.value(content), self.format.min_exponent)
 
     def rounded(self, total: Sum, noise: Array | None = None) -> tuple[Array, Array]:
         """The new content, and where it overflowed."""
@@ -98,11 +100,12 @@ class FixedRegister:
         limbs = (steps - high * 2.0**LIMB_BITS, high)
         return Wide.sum([[limb.astype(jnp.int32)] for limb in limbs], LIMB_BITS)
 
-    def value(self, content: Wide) -> Array:
+    def value(self, content: Content) -> Array:
         upper, lower = self.addend(content).parts
         return (upper + lower) * 2.0**-self.format.frac_bits
 
-    def addend(self, content: Wide) -> Addend:
+    def addend(self, content: Content) -> Addend:
+        assert isinstance(content, Wide)
         sign = jnp.where(content.is_negative, -1, 1).astype(jnp.int32)
         size = Wide.sum([[limb * sign] for limb in content.limbs], MOST_FIXED_BITS - LIMB_BITS)
         upper = (size.window(24) * sign).astype(jnp.float32) * 2.0**24
@@ -132,7 +135,6 @@ class FixedRegister:
 
 
 Register: TypeAlias = FloatRegister | FixedRegister
-Content: TypeAlias = Array | Wide
 
 
 def _rounds_up(integer: Wide, position: Array, rounding: Rounding, noise: Array | None) -> Array:

@@ -21,18 +21,17 @@ from roundel.ops.accumulators.addends import (
 )
 from roundel.ops.accumulators.integers import Wide, low_bits, shifted
 from roundel.ops.accumulators.registers import Content, FloatRegister, Register
-from roundel.rounding import needs_noise
+from roundel.rounding import nearest, needs_noise
 
 # Fraction bits that fill one, two and four limbs.
 _SHORT, _LONG, _LONGEST = 27, 57, 108
 
 
 class Running(NamedTuple):
-    """A register's content, and where it or a product has overflowed."""
+    """A register's content, and where it or a product overflowed in this step."""
 
     content: Content
-    overflowed: Array | None
-    """None where nobody asks."""
+    overflowed: Array
 
 
 class Step(Protocol):
@@ -105,7 +104,7 @@ class Interleaved:
 
     @property
     def register(self) -> Register:
-        return dataclasses.replace(self.half.register, rounding=jnp.round)
+        return dataclasses.replace(self.half.register, rounding=nearest)
 
     def __call__(self, content: Content, products: Products, key: Array | None) -> Running:
         partial, flags = jnp.zeros_like(self.register.value(content)), []
@@ -135,7 +134,7 @@ class Grouped:
         return 4 * self.block
 
     def __call__(self, content: Content, products: Products, key: Array | None) -> Running:
-        addends, values = [self.register.addend(self.register.value(content))], products.values()
+        addends, values = [self.register.addend(content)], products.values()
         for first in range(0, self.terms, self.block):
             block, (a, b) = values[first : first + self.block], products.pairs[first]
             any_product = in_pairs(operator.add, [jnp.abs(x) for x in block]) > 0

@@ -1,6 +1,5 @@
 """Matrix units: the input types of each, and the step that it takes for them."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple, TypeAlias
@@ -116,7 +115,7 @@ class Choice(NamedTuple):
             )
         if self.row is _INTEGERS:  # The register counts the steps of the codes' products.
             fraction = sum(x.frac_bits for x in elements if isinstance(x, FixedPoint))
-            return Fused(dataclasses.replace(step.register, format=FixedSum(32, fraction)), 32)
+            return Fused(FixedRegister(FixedSum(32, fraction), wraps=True), 32)
         return step
 
     def grids(self, elements: Sequence[Format]) -> tuple[Grid, Grid]:
@@ -138,9 +137,10 @@ def choose(unit: str, elements: Sequence[Format], inputs: Format | None) -> Choi
                     "inputs, or round the operand to this type first."
                 )
         elements = [inputs, inputs]
+    read = elements
     if all(FLOAT32 not in row.inputs for row in rows):
-        elements = [TF32 if _is(FLOAT32, element) else element for element in elements]
-    owned = [[_own_type(row, element) for element in elements] for row in rows]
+        read = [TF32 if _is(FLOAT32, element) else element for element in elements]
+    owned = [[_own_type(row, element) for element in read] for row in rows]
     for row, (left, right) in zip(rows, owned, strict=True):
         if left and right:
             return Choice(row, (left, right))
@@ -183,4 +183,4 @@ def _holds(type: Format, element: Format) -> bool:
 
 
 def _named(type: Format) -> str:
-    return {TF32: "tf32 (or float32)", INT8: "int8"}.get(type, str(type))  # type: ignore[call-overload]
+    return "tf32" if type == TF32 else "int8" if type == INT8 else str(type)

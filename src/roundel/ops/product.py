@@ -1,12 +1,8 @@
-"""A recipe applied to any bilinear operation, forward and backward.
-
-A dot or a convolution only says how to compute its three products and which axes they contract.
-"""
+"""A recipe applied to any bilinear operation, forward and backward."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,62 +10,28 @@ from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from roundel.arrays import grid
-from roundel.arrays.blocking import Axis, matrix_axis
-from roundel.arrays.quantize import Quantizer
-from roundel.arrays.sharding import Layouts, compiler_sharded, layouts_of
-from roundel.formats.base import Format
-from roundel.formats.scaled import ScaledFormat
+from roundel.arrays.sharding import compiler_sharded, layouts_of
 from roundel.ops.accumulators import summed, summed_with_overflow
+from roundel.ops.bilinear import FORWARD as FORWARD
+from roundel.ops.bilinear import INPUT_GRAD as INPUT_GRAD
+from roundel.ops.bilinear import WEIGHT_GRAD as WEIGHT_GRAD
+from roundel.ops.bilinear import Bilinear as Bilinear
+from roundel.ops.bilinear import OperandAxes as OperandAxes
+from roundel.ops.bilinear import precision_for as precision_for
 from roundel.ops.hardware import CPU_HAS_BFLOAT16
 from roundel.ops.operands import (
     Copy,
-    Form,
     Made,
-    Use,
-    can_be_narrow,
     copies,
     masked,
     pass_key,
     stream_keys,
     times_scales,
 )
-from roundel.ops.recipe import Pass, Recipe
+from roundel.ops.placing import ProductPlan, placed
+from roundel.ops.placing import prepare as prepare
+from roundel.ops.recipe import Recipe
 from roundel.ops.slots import Slot
-
-FORWARD, INPUT_GRAD, WEIGHT_GRAD = range(3)
-
-
-class OperandAxes(NamedTuple):
-    """One operand of one pass, as a matrix."""
-
-    rows: tuple[int, ...]
-    """With `columns`, the two sides of a tile."""
-    columns: tuple[int, ...]
-    runs: tuple[int, ...]
-    """The contracted axes that runs lie along."""
-    summed: tuple[int, ...]
-    """Every axis that one entry of the result depends on in full: a "channel"."""
-    joins_runs: bool = False
-    """Whether a rotation may read all of `runs` as one axis."""
-
-    def axis_for(self, format: Format) -> Axis:
-        block = format.block if isinstance(format, ScaledFormat) else None
-        if isinstance(block, tuple):
-            return matrix_axis(format, self.rows, self.columns)
-        return matrix_axis(format, (), self.summed if block == "channel" else self.runs)
-
-
-class Bilinear(Protocol):
-    """An operation of (input, weight). Its passes take (input, weight), (cotangent, weight) and
-    (cotangent, input), both bfloat16 or both float32, and give float32. It is hashable."""
-
-    def compute(self, stage: int, left: Array, right: Array) -> Array: ...
-
-    def axes(self, stage: int, rotated: bool) -> tuple[OperandAxes, OperandAxes]:
-        """A rotated pass is rotated along the last of each operand's `runs`."""
-
-    def onto_result(self, stage: int, side: int, scale: Array) -> Array | None:
-        """An operand's scale, laid out to multiply the result. None if it varies within a sum."""
 
 
 def product_like(
@@ -87,7 +49,7 @@ def product_like(
     """
     words = grid.checked_key(key, recipe.needs_key or (recipe.takes_key and key is not None))
     layouts = layouts_of(jax.typeof(input), jax.typeof(weight), result)
-    plan = _Plan(operation, recipe, (input.dtype, weight.dtype, result.dtype), layouts)
+    plan = ProductPlan(operation, recipe, (input.dtype, weight.dtype, result.dtype), layouts)
     slot = slot or Slot()
     shardings = result.sharding, result.sharding.update(spec=jax.P()) if slot.watcher else None
     product = compiler_sharded(lambda *operands: _jitted(plan, *operands, words), shardings)
@@ -100,86 +62,6 @@ def promoted(lhs: ArrayLike, rhs: ArrayLike) -> tuple[Array, Array]:
     left, right = grid.checked_array(lhs), grid.checked_array(rhs)
     dtype = jnp.result_type(left, right)
     return left.astype(dtype), right.astype(dtype)
-
-
-def prepare(
-    operation: Bilinear,
-    stage: int,
-    spec: Pass,
-    operands: Sequence[Array],
-    key: Array | None,
-    quantize: Callable[[Quantizer, Array, Array | None], Array] | None = None,
-) -> list[Array]:
-    """The values of a pass's two operands. `quantize` can watch each quantizer work."""
-    prepared, keys = [], stream_keys(key)
-    for use, x in zip(placed(operation, stage, spec), operands, strict=True):
-        x = use.rotated(x, keys)
-        if use.quantizer:
-            quantizer = use.quantizer
-            x = (quantize or Quantizer.__call__)(quantizer, x.astype(jnp.float32), use.key(keys))
-            is_narrow = quantizer.is_plain and quantizer.format.exact_in_bfloat16
-            x = x.astype(jnp.bfloat16) if is_narrow else x
-            x = lax.optimization_barrier(x)
-        prepared.append(x)
-    return prepared
-
-
-def placed(operation: Bilinear, stage: int, spec: Pass) -> list[Use]:
-    """A pass's two quantizers, on the axes that the operation contracts."""
-    uses = []
-    for side, axes in enumerate(operation.axes(stage, bool(spec.hadamard))):
-        operand, quantizer = (spec.left, spec.right)[side], None
-        if isinstance(operand, Quantizer):
-            blocks = axes.axis_for(operand.grid_format)
-            spanned = {"blocks": blocks, "runs": axes.runs, "channel": axes.summed}
-            quantizer = operand.along(spanned[operand.spans])
-        use = Use(quantizer, spec.hadamard, axes.runs, stream=2 * stage + side)
-        uses.append(use._replace(fresh_signs=spec.fresh_signs, joins_runs=axes.joins_runs))
-    return uses
-
-
-class _Plan(NamedTuple):
-    """All that is static about one product."""
-
-    operation: Bilinear
-    recipe: Recipe
-    dtypes: tuple[Any, Any, Any]
-    """Of the input, the weight and the result."""
-    layouts: Layouts
-
-    def uses(self, stage: int) -> list[Use | None]:
-        """What a pass does to each of its operands; None where it reuses an earlier copy."""
-        forward, input_grad, _ = self.recipe.passes
-        spec = self.recipe.passes[stage]
-        operands = (spec.left, spec.right)
-        earlier = (operands, (None, forward.right), (input_grad.left, forward.left))[stage]
-        input, weight, cotangent = self.dtypes
-        dtypes = ((input, weight), (cotangent, weight), (cotangent, input))[stage]
-
-        def is_narrow(side: int) -> bool:
-            operand = earlier[side] if operands[side] == "reuse" else operands[side]
-            if isinstance(operand, Quantizer):
-                return can_be_narrow(operand)
-            return dtypes[side] == jnp.bfloat16 and not spec.hadamard
-
-        # Beside a float32 operand, bare codes would gain nothing.
-        form: Form = "factored" if is_narrow(0) and is_narrow(1) else "values"
-        return [
-            None if x == "reuse" else use._replace(form="bare" if self._is_summed(use) else form)
-            for x, use in zip(operands, placed(self.operation, stage, spec), strict=True)
-        ]
-
-    def _is_summed(self, use: Use) -> bool:
-        """Whether an accumulator gets this copy, in its own pass or in one that reuses it."""
-        forward, input_grad, weight_grad = passes = self.recipe.passes
-        later = {
-            0: (weight_grad, weight_grad.right),
-            1: (input_grad, input_grad.right),
-            2: (weight_grad, weight_grad.left),
-        }
-        reader, operand = later.get(use.stream, (forward, None))
-        readers = [passes[use.stream // 2], *([reader] if operand == "reuse" else [])]
-        return any(each.accumulator for each in readers)
 
 
 def _multiply(operation: Bilinear, stage: int, *operands: Copy) -> Array:
@@ -209,7 +91,7 @@ def _compute(operation: Bilinear, stage: int, left: Array, right: Array) -> Arra
 
 
 def _pass(
-    plan: _Plan, stage: int, left: Copy, right: Copy, keys: Array | None, slot: Slot
+    plan: ProductPlan, stage: int, left: Copy, right: Copy, keys: Array | None, slot: Slot
 ) -> tuple[Array, Array | None]:
     """A pass's result in its dtype, and what the watcher makes of it."""
     accumulator, overflowed = plan.recipe.passes[stage].accumulator, None
@@ -227,7 +109,7 @@ def _pass(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _product(
-    plan: _Plan, input: Array, weight: Array, slot: Slot, keys: Array | None
+    plan: ProductPlan, input: Array, weight: Array, slot: Slot, keys: Array | None
 ) -> tuple[Array, Array | None]:
     sides = zip((input, weight), plan.uses(FORWARD), strict=True)
     left, right = (copies(x, [use], keys, plan.layouts, slot)[0] for x, use in sides)
@@ -235,7 +117,7 @@ def _product(
 
 
 def _noted(
-    plan: _Plan, left: Made, right: Made, keys: Array | None, slot: Slot
+    plan: ProductPlan, left: Made, right: Made, keys: Array | None, slot: Slot
 ) -> tuple[Array, Array | None]:
     """The forward pass's result and note."""
     result, watched = _pass(plan, FORWARD, left.copy, right.copy, keys, slot)
@@ -243,7 +125,7 @@ def _noted(
 
 
 def _forward(
-    plan: _Plan, input: Array, weight: Array, slot: Slot, keys: Array | None
+    plan: ProductPlan, input: Array, weight: Array, slot: Slot, keys: Array | None
 ) -> tuple[tuple[Array, Array | None], Any]:
     """The backward passes' copies are made now: the operand is read once, and saved narrow."""
 
@@ -261,7 +143,7 @@ def _forward(
     return _noted(plan, used_input, used_weight, keys, slot), (*saved, slot, keys, notes)
 
 
-def _backward(plan: _Plan, saved: Any, cotangents: Any) -> tuple[Array, Array, Slot, None]:
+def _backward(plan: ProductPlan, saved: Any, cotangents: Any) -> tuple[Array, Array, Slot, None]:
     (input, weight, slot, keys, notes), (cotangent, _) = saved, cotangents
     uses = plan.uses(INPUT_GRAD)[0], plan.uses(WEIGHT_GRAD)[0]
     first, second = copies(cotangent, uses, keys, plan.layouts, slot)
@@ -293,9 +175,10 @@ def _slot_cotangent(slot: Slot, operands: list[Any], results: dict[int, Any]) ->
 _product.defvjp(_forward, _backward)
 
 
+# `is_quantized_already` knows a product in a trace by the file of this function.
 @functools.partial(jax.jit, static_argnums=0)
 def _jitted(
-    plan: _Plan, input: Array, weight: Array, slot: Slot, key: Array | None
+    plan: ProductPlan, input: Array, weight: Array, slot: Slot, key: Array | None
 ) -> tuple[Array, Array | None]:
     keys = stream_keys(key)
     input, weight = (
@@ -305,8 +188,3 @@ def _jitted(
         )
     )
     return _product(plan, input, weight, slot, keys)
-
-
-def precision_for(x: Array) -> lax.Precision:
-    """By default a GPU would round float32 operands to TF32, and a TPU to bfloat16."""
-    return lax.Precision.DEFAULT if x.dtype == jnp.bfloat16 else lax.Precision.HIGHEST

@@ -9,8 +9,8 @@ from jaxtyping import Array
 from roundel.arrays.blocking import Axis
 from roundel.arrays.quantize import Quantizer
 from roundel.formats.base import Format
+from roundel.ops.bilinear import WEIGHT_GRAD, OperandAxes
 from roundel.ops.dot import Dot
-from roundel.ops.product import WEIGHT_GRAD, OperandAxes
 from roundel.ops.recipe import Pass, Recipe
 
 

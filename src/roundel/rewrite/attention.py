@@ -7,24 +7,21 @@ The scores' axis that the second product sums over is the keys'.
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from jax.extend import core
 from jax.extend.core.primitives import dot_general_p
 
-from roundel.ops.product import FORWARD
+from roundel.ops.bilinear import FORWARD
 from roundel.rewrite.origins import Flow, Origin, View, follow, join, shape_of, views_of
+from roundel.rewrite.outline import Container, Plan
 from roundel.rewrite.sites import Site
-
-if TYPE_CHECKING:
-    from roundel.rewrite.plan import Container, Plan
 
 _EXPONENTIATED = "exp "
 _MOST_TERMS = 4
 """Scores may be a sum of a few products. A residual stream is one of all, and is not followed."""
 
 
-def sites_in(plan: "Plan") -> dict[int, Site]:
+def sites_in(plan: Plan) -> dict[int, Site]:
     """Attention's sites by number, each with its `roles`."""
     search = _Search()
     search.walk(plan, [Flow.CONSTANT] * len(plan.jaxpr.invars))
@@ -46,7 +43,7 @@ class _Search:
         self.found: dict[int, Site] = {}
         self.candidates: dict[str, Site] = {}
 
-    def walk(self, plan: "Plan", origins: Sequence[Origin]) -> list[Origin]:
+    def walk(self, plan: Plan, origins: Sequence[Origin]) -> list[Origin]:
         known = dict(zip(plan.jaxpr.invars, origins, strict=True))
 
         def read(atoms: Sequence[object]) -> list[Origin]:
@@ -66,7 +63,7 @@ class _Search:
             known.update(zip(eqn.outvars, results, strict=False))
         return read(plan.jaxpr.outvars)
 
-    def _container(self, container: "Container", origins: list[Origin]) -> list[Origin]:
+    def _container(self, container: Container, origins: list[Origin]) -> list[Origin]:
         name = container.eqn.primitive.name
         if name in ("scan", "while", "shard_map"):
             for plan in container.plans:

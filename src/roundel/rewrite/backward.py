@@ -15,7 +15,8 @@ from jax.extend.core.primitives import conv_general_dilated_p
 from jaxtyping import Array
 
 from roundel.arrays import noise
-from roundel.ops.product import FORWARD, INPUT_GRAD, WEIGHT_GRAD, prepare
+from roundel.ops.bilinear import FORWARD, INPUT_GRAD, WEIGHT_GRAD
+from roundel.ops.placing import prepare
 from roundel.ops.recipe import Operand, Pass, Recipe
 from roundel.ops.slots import Slot
 from roundel.rewrite import probes

@@ -10,13 +10,14 @@ import numpy as np
 
 from roundel.arrays.quantize import Quantizer, as_quantizer
 from roundel.formats.base import Format
+from roundel.ops.bilinear import FORWARD
 from roundel.ops.names import as_recipe, parse_recipe
 from roundel.ops.phases import RecipeOrRules as RecipeOrRules
-from roundel.ops.product import FORWARD
 from roundel.ops.recipe import Recipe
 from roundel.ops.values import ForValue
 from roundel.rewrite import operand_rules, patterns
-from roundel.rewrite.plan import closure_sites, is_quantized_already
+from roundel.rewrite.equations import is_quantized_already
+from roundel.rewrite.plan import closure_sites
 from roundel.rewrite.refusals import refusal as refusal
 from roundel.rewrite.refusals import rounds_only_weights
 from roundel.rewrite.sites import Site

@@ -16,7 +16,8 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from roundel.ops.slots import Slot
 from roundel.rewrite import probes
 from roundel.rewrite.origins import Flow, Origin
-from roundel.rewrite.plan import Container, Plan, Planner
+from roundel.rewrite.outline import Container, Plan
+from roundel.rewrite.plan import Planner
 from roundel.rewrite.probes import Notes
 from roundel.rewrite.sites import Site
 

@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from roundel.arrays.sharding import compiler_sharded
 from roundel.ops import ragged
-from roundel.ops.product import FORWARD, INPUT_GRAD, WEIGHT_GRAD
+from roundel.ops.bilinear import FORWARD, INPUT_GRAD, WEIGHT_GRAD
 from roundel.ops.slots import Slot
 from roundel.rewrite.tallies import Tally, pooled
 

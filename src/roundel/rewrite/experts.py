@@ -7,8 +7,8 @@ from typing import NamedTuple
 from jax.extend import core
 from jax.extend.core.primitives import dot_general_p
 
+from roundel.ops.bilinear import FORWARD, INPUT_GRAD
 from roundel.ops.experts import Experts
-from roundel.ops.product import FORWARD, INPUT_GRAD
 from roundel.rewrite.origins import Flow, Origin, View, shape_of, views_of
 from roundel.rewrite.sites import Site, dot_numbers, is_ragged
 

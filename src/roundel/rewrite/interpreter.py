@@ -17,7 +17,8 @@ from roundel.arrays import noise
 from roundel.ops.slots import Slot
 from roundel.rewrite import probes
 from roundel.rewrite.custom_rules import call_with_rules
-from roundel.rewrite.plan import CUSTOM_CALLS, Container, Plan, scan_counts
+from roundel.rewrite.equations import CUSTOM_CALLS, scan_counts
+from roundel.rewrite.outline import Container, Plan
 from roundel.rewrite.probes import Notes
 from roundel.rewrite.sites import Site, is_ragged
 from roundel.rewrite.tallies import merged, pooled

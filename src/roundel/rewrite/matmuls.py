@@ -9,8 +9,8 @@ from jax import lax
 from jaxtyping import Array
 
 from roundel.arrays import noise
+from roundel.ops.bilinear import FORWARD
 from roundel.ops.phases import Phases
-from roundel.ops.product import FORWARD
 from roundel.ops.recipe import Recipe
 from roundel.ops.slots import Slot
 from roundel.optim.stacking import StackedLike

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from roundel.ops.product import FORWARD, INPUT_GRAD, WEIGHT_GRAD
+from roundel.ops.bilinear import FORWARD, INPUT_GRAD, WEIGHT_GRAD
 from roundel.ops.recipe import Pass, Recipe
 from roundel.ops.values import ForValue
 from roundel.rewrite import patterns

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from roundel.ops.product import FORWARD
-from roundel.rewrite.plan import Plan
+from roundel.ops.bilinear import FORWARD
+from roundel.rewrite.outline import Plan
 from roundel.rewrite.sites import Site
 
 

@@ -4,16 +4,18 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jax.extend import core
 from jax.extend.core.primitives import conv_general_dilated_p
 
-from roundel.ops import product
+from roundel.ops.bilinear import WEIGHT_GRAD
 from roundel.rewrite import attention, backward, experts
+from roundel.rewrite.equations import CUSTOM_CALLS as CUSTOM_CALLS
+from roundel.rewrite.equations import derivative, holds_product, is_container
+from roundel.rewrite.equations import is_quantized_already as is_quantized_already
+from roundel.rewrite.equations import scan_counts as scan_counts
 from roundel.rewrite.origins import (
     Flow,
     Origin,
@@ -25,134 +27,14 @@ from roundel.rewrite.origins import (
     shape_of,
     views_of,
 )
-from roundel.rewrite.patterns import ACTIVATIONS, Directory
-from roundel.rewrite.sites import Site, is_mark, is_product, is_readable_product, scopes_in
+from roundel.rewrite.outline import Container as Container
+from roundel.rewrite.outline import Context as Context
+from roundel.rewrite.outline import Plan as Plan
+from roundel.rewrite.patterns import ACTIVATIONS
+from roundel.rewrite.sites import Site, is_mark, is_readable_product, scopes_in
 from roundel.rewrite.tracing import Traced
 
-CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
-_CALLS = ("jit", "closed_call", "call", "remat2", "shard_map", *CUSTOM_CALLS)
 _FIRST_MARK = 2**29
-
-
-@dataclasses.dataclass(frozen=True)
-class Context:
-    """What surrounds a jaxpr."""
-
-    stack: tuple[Any, ...] = ()
-    """JAX's name stack: scopes and transformations."""
-    repeats: int = 1
-    earlier: tuple[Site, ...] = ()
-    """In a custom backward rule, the sites of the forward rule."""
-    loops: tuple[int, ...] = ()
-    """The lengths of the enclosing scans, outermost first."""
-    layer_loops: tuple[int, ...] = ()
-    first_layer: tuple[int, ...] = ()
-    stacked: Mapping[str, Sequence[int]] | None = None
-    """Each leaf's axes of layers and experts. With None, the products show them."""
-    attention: Mapping[int, Site] = dataclasses.field(default_factory=dict)
-    """Attention's sites by number, with their roles, from an earlier walk."""
-    directory: Directory = dataclasses.field(default_factory=Directory)
-
-    def site(self, eqn: core.JaxprEqn, number: int, names: tuple[str, ...]) -> Site:
-        """A site here, as yet with no weight."""
-        return Site(
-            eqn,
-            number,
-            names,
-            weight=(),
-            weight_side=1,
-            repeats=self.repeats,
-            loops=self.loops,
-            layer_loops=self.layer_loops,
-            first_layer=self.first_layer,
-            directory=self.directory,
-        )
-
-    def in_scan(self, length: int, over_layers: bool, reverse: bool) -> "Context":
-        inner = dataclasses.replace(
-            self, repeats=self.repeats * length, loops=(*self.loops, length)
-        )
-        if not over_layers:
-            return inner
-        return dataclasses.replace(
-            inner,
-            layer_loops=(*self.layer_loops, len(self.loops)),
-            first_layer=(*self.first_layer, length - 1 if reverse else 0),
-        )
-
-
-@dataclasses.dataclass(frozen=True)
-class Container:
-    """An equation that holds jaxprs, with a plan for each."""
-
-    eqn: core.JaxprEqn
-    plans: list["Plan"]
-    origins: list[Origin]
-    context: Context
-    first_number: int
-
-    @property
-    def sites(self) -> list[Site]:
-        return [site for plan in self.plans for site in plan.sites]
-
-    @property
-    def sites_and_marks(self) -> list[Site]:
-        return [site for plan in self.plans for site in plan.sites_and_marks]
-
-    @functools.cached_property
-    def rule_sites(self) -> list[Site] | None:
-        """The products in the derivative of a custom function that holds none itself.
-
-        None if the derivative cannot be traced here, and so may hold anything.
-        """
-        if self.eqn.primitive.name not in CUSTOM_CALLS or self.sites:
-            return []
-        try:
-            jaxpr = _derivative(self.eqn)
-        except Exception:  # noqa: BLE001
-            # A rule may raise anything, and will again if a gradient is asked for.
-            return None
-        return Planner(spare=2**30).plan(jaxpr, self.origins, self.context).sites
-
-
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """A jaxpr, with a step for each equation that is a product or holds a jaxpr."""
-
-    jaxpr: core.Jaxpr
-    consts: Sequence[Any]
-    steps: dict[int, Site | Container]
-    sites: list[Site]
-    results: list[Origin]
-    read_elsewhere: frozenset[str]
-    """The leaves that reach an activation by other ways than a product, as by a lookup."""
-    marks: list[Site]
-    """The values that the function names with `checkpoint_name`. They are not among `sites`."""
-    slices: list[experts.Slice]
-    """The layers that it takes from stacked leaves."""
-
-    @property
-    def rule_sites(self) -> list[Site]:
-        """The products that only custom rules hold."""
-        return [site for each in self.containers() for site in each.rule_sites or ()]
-
-    @property
-    def all_sites(self) -> list[Site]:
-        return self.sites_and_marks + self.rule_sites
-
-    @functools.cached_property
-    def sites_and_marks(self) -> list[Site]:
-        """In the function's order."""
-        steps = self.steps.values()
-        return [x for s in steps for x in ([s] if isinstance(s, Site) else s.sites_and_marks)]
-
-    def containers(self) -> Iterator[Container]:
-        """At every depth."""
-        for step in self.steps.values():
-            if isinstance(step, Container):
-                yield step
-                for plan in step.plans:
-                    yield from plan.containers()
 
 
 def plan_of(traced: Traced) -> Plan:
@@ -175,21 +57,6 @@ def closure_sites(traced: Traced) -> list[Site]:
     """The same sites as in `plan_of`, if the weights were the arrays that `fn` closes over."""
     origins: list[Origin] = [Flow.ACTIVATION] * len(traced.inputs)
     return Planner(closures_are_weights=True).plan(traced.jaxpr, origins, Context()).sites
-
-
-def is_quantized_already(eqn: core.JaxprEqn) -> bool:
-    """Whether this is a call of `roundel.dot_general` or `roundel.conv_general_dilated`."""
-    return eqn.primitive.name == "jit" and (
-        eqn.params["jaxpr"].jaxpr.debug_info.func_filename == product.__file__
-    )
-
-
-def scan_counts(params: Any) -> tuple[int, int]:
-    """How many of a scan's operands are fixed, and how many are carried."""
-    if "ft_in" not in params:  # As in JAX 0.10.
-        return params["num_consts"], params["num_carry"]
-    fixed, carried, _ = params["ft_in"].unpack()
-    return len(fixed), len(carried)
 
 
 class Planner:
@@ -228,15 +95,16 @@ class Planner:
             inputs, name = read(eqn.invars), eqn.primitive.name
             stack = (*context.stack, *eqn.source_info.name_stack.stack)
             here = dataclasses.replace(context, stack=stack)
-            if name in (*_CALLS, "scan", "while", "cond") and not is_quantized_already(eqn):
+            if is_container(eqn):
                 number = self._next_number()
                 plans, results = self._container(eqn, inputs, here)
-                steps[index] = Container(eqn, plans, inputs, here, number)
+                later = functools.partial(_sites_in_derivative, eqn, inputs, here)
+                steps[index] = Container(eqn, plans, inputs, here, number, later)
                 elsewhere.update(*(plan.read_elsewhere for plan in plans))
                 slices += [each for plan in plans for each in plan.slices]
                 if name == "scan":
                     slices += experts.scanned(eqn, inputs[sum(scan_counts(eqn.params)) :])
-            elif _holds_product(eqn):
+            elif holds_product(eqn):
                 steps[index] = site = self._site(eqn, inputs, here)
                 results = [_product_origin(site, inputs)] * len(eqn.outvars)
             else:
@@ -364,35 +232,15 @@ class Planner:
             del self.sites[start:], self.marks[first_mark:]
 
 
-def _derivative(eqn: core.JaxprEqn) -> core.ClosedJaxpr:
-    """The equation and its backward pass, for every float argument but those it closes over."""
-
-    def there_and_back(*args: Any) -> Any:
-        moved = {i: x for i, x in enumerate(args) if i >= eqn.params["num_consts"] and _inexact(x)}
-
-        def of_moved(moved: dict[int, Any]) -> list[Any]:
-            merged = (moved.get(i, x) for i, x in enumerate(args))
-            settings = eqn.primitive.get_bind_params(eqn.params)
-            return list(filter(_inexact, eqn.primitive.bind(*merged, **settings)))
-
-        results, pull = jax.vjp(of_moved, moved)
-        return pull(results)
-
-    with eqn.ctx.manager:
-        return jax.make_jaxpr(there_and_back)(*(var.aval for var in eqn.invars))
-
-
-def _inexact(x: Any) -> bool:
-    return jnp.issubdtype(x.dtype, jnp.inexact)
-
-
-def _holds_product(eqn: core.JaxprEqn) -> bool:
-    return is_product(eqn) or any(map(_holds_product, _inner_equations(eqn)))
-
-
-def _inner_equations(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
-    for jaxpr in core.jaxprs_in_params(eqn.params):
-        yield from jaxpr.eqns
+def _sites_in_derivative(
+    eqn: core.JaxprEqn, origins: list[Origin], context: Context
+) -> list[Site] | None:
+    try:
+        jaxpr = derivative(eqn)
+    except Exception:  # noqa: BLE001
+        # A rule may raise anything, and will again if a gradient is asked for.
+        return None
+    return Planner(spare=2**30).plan(jaxpr, origins, context).sites
 
 
 def _weight_side(eqn: core.JaxprEqn, origins: Sequence[Origin], roles: Sequence[str]) -> int:
@@ -410,6 +258,6 @@ def _weight_side(eqn: core.JaxprEqn, origins: Sequence[Origin], roles: Sequence[
 
 def _product_origin(site: Site, origins: Sequence[Origin]) -> Origin:
     """A product of weights alone is no activation: `w + a @ b` is still the weight `w`."""
-    if site.stage == product.WEIGHT_GRAD and site.weight:
+    if site.stage == WEIGHT_GRAD and site.weight:
         return join([*origins, Flow.UPDATE])
     return Flow.CONSTANT if all(map(is_weight, origins)) else join([*origins, Flow.ACTIVATION])

@@ -15,10 +15,11 @@ from jax.extend.core.primitives import conv_general_dilated_p, dot_general_p
 from jaxtyping import Array
 
 from roundel.formats.base import Format
+from roundel.ops.bilinear import FORWARD, Bilinear
 from roundel.ops.conv import Convolution
 from roundel.ops.dot import Dot
 from roundel.ops.experts import Experts
-from roundel.ops.product import FORWARD, Bilinear, product_like
+from roundel.ops.product import product_like
 from roundel.ops.recipe import Recipe
 from roundel.ops.slots import Slot
 from roundel.ops.values import ForValue, Identity

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
-from roundel.ops.product import FORWARD
+from roundel.ops.bilinear import FORWARD
 from roundel.rewrite import experts
 from roundel.rewrite.origins import View
 from roundel.rewrite.plan import plan_of

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
+from roundel.ops.bilinear import FORWARD
 from roundel.ops.names import as_phases
 from roundel.ops.phases import Phases
-from roundel.ops.product import FORWARD, placed
+from roundel.ops.placing import placed
 from roundel.ops.recipe import Recipe
 from roundel.ops.slots import Slot
 from roundel.ops.stateful import LearnedStep, Memory, StatefulQuantizer, repeated

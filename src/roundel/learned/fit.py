@@ -89,7 +89,9 @@ class Fit:
         def first_value(kind: str, name: str) -> Array:
             if kind == "params":
                 return context.params[name].astype(jnp.float32)
-            return weights[name].initial(kind, context.starts[name], relaxation)
+            return weights[name].by_layer(
+                lambda layer, start: layer.initial(kind, start, relaxation), context.starts[name]
+            )
 
         variables = [{n: first_value(kind, n) for n in names} for kind, names in self._groups()]
         from_start = (scores[1] <= scores[0]) | (not self.config.keep_best)
@@ -155,16 +157,18 @@ class Fit:
         return dynamic_loss_scale(each, min(2.0**16, highest), min_scale=lowest, max_scale=highest)
 
     def _soft(self, variables: Any, context: Context) -> tuple[dict[str, Any], list[Array]]:
-        relaxation, fractions = self.config.relaxed(), []
+        relaxation = self.config.relaxed()
         masked = self.config.saturated_gradient == "masked"
 
         def soft(weight: Weight, start: Start, offsets: Array | None) -> Array:
             if offsets is None:
                 return weight.soft(start, lambda x: Identity().soft(x, jnp.float32(0)), masked)
-            if isinstance(relaxation, Fractional):
-                fractions.append(relaxation.fraction(offsets))
             return weight.soft(start, lambda x: relaxation.soft(x, offsets), masked)
 
+        fractions = []
+        if isinstance(relaxation, Fractional):
+            by_leaf = self._by_leaf(variables).values()
+            fractions = [relaxation.fraction(own["offsets"]) for own in by_leaf if "offsets" in own]
         return decode(context.params | self._leaves(variables, context, soft)), fractions
 
     def _hard(self, variables: Any, context: Context) -> dict[str, Any]:
@@ -175,19 +179,27 @@ class Fit:
 
         return self._leaves(variables, context, hard)
 
-    def _leaves(self, variables: Any, context: Context, make: Callable[..., Any]) -> dict[str, Any]:
-        """The leaves that depend on `variables`, with each weight built by `make`."""
+    def _by_leaf(self, variables: Any) -> dict[str, dict[str, Array]]:
+        """Each leaf's variables, by their kind."""
         by_leaf: dict[str, dict[str, Array]] = {weight.name: {} for weight in self.weights}
         for (kind, _), group in zip(self._groups(), variables, strict=True):
             for name, value in group.items():
                 by_leaf.setdefault(name, {})[kind] = value
-        leaves = {}
+        return by_leaf
+
+    def _leaves(self, variables: Any, context: Context, make: Callable[..., Any]) -> dict[str, Any]:
+        """The leaves that depend on `variables`, with each weight built by `make`."""
+
+        def of_layer(layer: Weight, start: Start, own: dict[str, Array]) -> Any:
+            return make(layer, layer.moved(start, own), own.get("offsets"))
+
+        by_leaf, leaves = self._by_leaf(variables), {}
         for weight in self.weights:
             own, start = by_leaf.pop(weight.name), context.starts[weight.name]
             if "params" in own:
                 change = own["params"] - context.params[weight.name]
                 start = start._replace(values=start.values + change)
-            leaves[weight.name] = make(weight, weight.moved(start, own), own.get("offsets"))
+            leaves[weight.name] = weight.by_layer(of_layer, start, own)
         return leaves | {n: v["params"].astype(context.params[n].dtype) for n, v in by_leaf.items()}
 
 

@@ -1,6 +1,8 @@
 """Deciding, before any tuning, which leaves get which format and what is tuned."""
 
 import dataclasses
+import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +12,7 @@ from jax.extend.core.primitives import conv_general_dilated_p
 
 from roundel.arrays import grid
 from roundel.arrays.blocking import Axis, Blocking
-from roundel.arrays.qarray import decode, is_qarray
+from roundel.arrays.qarray import decode, encode, is_qarray
 from roundel.arrays.quantize import Quantizer, require_plain
 from roundel.formats.base import Format
 from roundel.formats.names import as_format
@@ -28,6 +30,7 @@ from roundel.rewrite import choices
 from roundel.rewrite.origins import View
 from roundel.rewrite.plan import plan_of
 from roundel.rewrite.sites import Site, is_plain_product, is_ragged
+from roundel.rewrite.stacks import stacked_axes
 from roundel.rewrite.tracing import trace
 from roundel.rounding import nearest
 from roundel.rules import Rules, as_rules, matches
@@ -45,6 +48,8 @@ class Survey:
     output: Any
     read_elsewhere: frozenset[str] = frozenset()
     """The leaves that the block also reads outside its products."""
+    stacked_axes: Callable[[], dict[str, tuple[int, ...]]] = dict
+    """Finds each leaf's axes of layers and experts, which takes a trace of its own."""
 
     @classmethod
     def of(cls, apply: Callable[..., Any], params: Any, example: Samples) -> "Survey":
@@ -52,9 +57,13 @@ class Survey:
         flat = block.flatten(params)
         encoded = frozenset(name for name, x in flat.items() if is_qarray(x))
         shapes = jax.eval_shape(decode, flat)
-        traced = trace(
-            lambda flat, *args: apply(block.unflatten(flat), *args), shapes, example.arguments, {}
-        )
+
+        def of_flat(flat: dict[str, Any], *args: Any) -> Any:
+            return apply(block.unflatten(flat), *args)
+
+        traced = trace(of_flat, shapes, example.arguments, {})
+        arguments = jax.eval_shape(lambda *args: args, *example.arguments)
+        stacked = functools.cache(lambda: stacked_axes(of_flat, shapes, *arguments))
         outputs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in traced.jaxpr.out_avals]
         leaves = {
             name: x
@@ -65,7 +74,8 @@ class Survey:
         sites = found.sites
         convolves = any(site.eqn.primitive is conv_general_dilated_p for site in sites)
         block = dataclasses.replace(block, convolves=convolves)
-        return cls(block, leaves, encoded, sites, traced.rebuild(outputs)[0], found.read_elsewhere)
+        output = traced.rebuild(outputs)[0]
+        return cls(block, leaves, encoded, sites, output, found.read_elsewhere, stacked)
 
     def uses(self, name: str) -> list[tuple[Site, View]]:
         """The products in which a leaf is the weight."""
@@ -204,7 +214,30 @@ def _weight(survey: Survey, prefix: str, name: str, choice: Format | Quantizer) 
         Blocking.of(format, leaf.shape, axis)
     except (TypeError, ValueError) as error:
         raise ValueError(f"Cannot quantize {prefix + name!r}. {error}") from None
-    return Weight(name, leaf.shape, leaf.dtype, format, axis, contracted)
+    weight = Weight(name, leaf.shape, leaf.dtype, format, axis, contracted)
+    return dataclasses.replace(weight, stacked=_layer_axes(survey, weight))
+
+
+def _layer_axes(survey: Survey, weight: Weight) -> int:
+    """How many leading axes count layers or experts that would otherwise share a scale."""
+    if not weight.has_scales:
+        return 0
+    rank, blocking = len(weight.shape), weight.blocking
+    named = [axis % rank for axis in jax.tree.leaves((weight.axis, weight.contracted)) if rank]
+    free = range(min(named, default=0))  # A `QArray` is stacked only along axes that lead it.
+    sides = zip(blocking.groups, blocking.sizes, strict=True)
+    in_blocks = {axis for group, size in sides if size > 1 for axis in group}
+    if not free or (in_blocks.isdisjoint(free) and not _has_tensor_scale(weight)):
+        return 0
+    stacked = survey.stacked_axes().get(weight.name, ())
+    leading = list(itertools.takewhile(lambda a: a in stacked or weight.shape[a] == 1, free))
+    return max((axis + 1 for axis in leading if axis in stacked), default=0)
+
+
+def _has_tensor_scale(weight: Weight) -> bool:
+    leaf = jax.ShapeDtypeStruct(weight.shape, weight.dtype)
+    stored = jax.eval_shape(lambda x: encode(x, weight.format, axis=weight.axis), leaf)
+    return stored.tensor_scale is not None
 
 
 def _agreed(uses: Sequence[tuple[Site, View]], answer: Callable[[Site, View], Any]) -> Any:

@@ -42,13 +42,16 @@ def starting_points(
 def _start(
     weight: Weight, method: str, leaf: Array, moments: Array | None, damping: float
 ) -> tuple[Start, QArray]:
-    start = weight.plain_start(leaf)
-    if method != "nearest":
-        energy = moments if moments is None or moments.ndim == 1 else jnp.diagonal(moments)
-        start = search_scales(weight, start, energy)
-    if method == "gptq" and moments is not None:
-        start = gptq(weight, start, moments, damping)
-    return start, weight.encode(start, jnp.round)
+    def of_layer(layer: Weight, values: Array) -> tuple[Start, QArray]:
+        start = layer.plain_start(values)
+        if method != "nearest":
+            energy = moments if moments is None or moments.ndim == 1 else jnp.diagonal(moments)
+            start = search_scales(layer, start, energy)
+        if method == "gptq" and moments is not None:
+            start = gptq(layer, start, moments, damping)
+        return start, layer.encode(start, jnp.round)
+
+    return weight.by_layer(of_layer, leaf)
 
 
 def search_scales(weight: Weight, start: Start, energy: Array | None) -> Start:

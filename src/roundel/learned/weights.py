@@ -1,9 +1,11 @@
 """One weight on its way to a format: its scales and codes as functions of what is tuned."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
@@ -19,6 +21,8 @@ from roundel.learned.relaxations import Relaxation
 from roundel.learned.scaling import Span
 from roundel.learned.straight import straight_through
 from roundel.rounding import Rounding
+
+Result = TypeVar("Result")
 
 
 class Start(NamedTuple):
@@ -41,6 +45,27 @@ class Weight:
     axis: Axis
     contracted: tuple[int, ...] | None
     """The axes that its products sum over, if it has products and they agree."""
+    stacked: int = 0
+    """How many leading axes count layers or experts that `by_layer` is to keep apart."""
+
+    @property
+    def layer(self) -> "Weight":
+        """One layer of the stack, as a weight of its own."""
+        if not self.stacked:
+            return self
+        axis, contracted = (
+            jax.tree.map(lambda axis: axis if axis < 0 else axis - self.stacked, axes)
+            for axes in (self.axis, self.contracted)
+        )
+        shape = self.shape[self.stacked :]
+        return dataclasses.replace(self, shape=shape, axis=axis, contracted=contracted, stacked=0)
+
+    def by_layer(self, function: Callable[..., Result], *arguments: object) -> Result:
+        """`function(self.layer, *arguments)` for each layer, with that layer of every argument."""
+        mapped: Callable[..., Result] = functools.partial(function, self.layer)
+        for _ in range(self.stacked):
+            mapped = jax.vmap(mapped)
+        return mapped(*arguments)
 
     @property
     def blocking(self) -> Blocking:

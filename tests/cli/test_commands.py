@@ -152,6 +152,7 @@ def test_a_users_file_in_the_way_stops_the_run_before_it_starts(roundel, tmp_pat
         ("train --encoding gbk", "remove --encoding"),
         ("train --out text", "File exists"),
         ("formats int44", "from 2 to 16"),
+        ("formats math:pi", "math:pi gives no format"),
     ],
 )
 def test_bad_input_is_one_line(roundel, tmp_path, line, message):
@@ -171,6 +172,14 @@ def test_formats_gives_size_and_error(roundel):
     # Rounding to steps of 1/16 errs by (1/16) / sqrt(12) = 1.80%.
     assert float(rows["fixed8.4"][4].rstrip("%")) == pytest.approx(1.80, abs=0.02)
     assert rows["mxfp4"][1:5] == ["0.5", "6", "yes", "4.25"]
+
+
+def test_formats_takes_one_from_the_users_module(roundel, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "signs.py").write_text("import roundel\nSIGN = roundel.Codebook([-1, 1])")
+    (row,) = (row for row in roundel("formats signs:SIGN").splitlines() if "signs:SIGN" in row)
+    # The mean of (|x| - 1)² is 2 - 2·sqrt(2/π), and its root is 63.6%.
+    assert float(row.split()[4].rstrip("%")) == pytest.approx(63.6, abs=0.3)
 
 
 IMPORTS = """

@@ -1,6 +1,9 @@
 """`roundel formats`."""
 
 import math
+import pkgutil
+import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,9 +12,10 @@ from rich.console import Console
 from rich.table import Table
 
 from roundel.arrays.summary import GAUSSIAN_SHAPE, summarize
+from roundel.formats.base import Format
 from roundel.formats.catalog import CATALOG
 from roundel.formats.elements import NAMED_FLOATS
-from roundel.formats.names import parse_format
+from roundel.formats.names import as_format, parse_format
 from roundel.formats.scaled import MX_ELEMENTS, ScaledFormat
 
 _COMMON = [
@@ -28,7 +32,8 @@ _COMMON = [
 
 def formats(
     names: Annotated[
-        list[str] | None, typer.Argument(help="Formats' names. Default: the common ones.")
+        list[str] | None,
+        typer.Argument(help="Formats' names, or MODULE:NAME for your own. Default: common ones."),
     ] = None,
 ) -> None:
     """List number formats with their range, size, and error on Gaussian data."""
@@ -36,11 +41,11 @@ def formats(
     table.add_column("format", no_wrap=True)
     for heading in "smallest", "largest", "scaled", "bits a value", "error", "dB":
         table.add_column(heading, justify="right")
-    for format in [parse_format(name) for name in names or _COMMON]:
+    for label, format in [_labelled(name) for name in names or _COMMON]:
         summary = summarize(format)
         error = summary.relative_error
         table.add_row(
-            str(format),
+            label,
             f"{summary.smallest:.3g}",
             f"{summary.largest:.5g}",
             "yes" if isinstance(format, ScaledFormat) else "",
@@ -56,3 +61,19 @@ def formats(
             *GAUSSIAN_SHAPE
         )
     )
+
+
+def _labelled(name: str) -> tuple[str, Format]:
+    """A row's label, and its format."""
+    if ":" not in name:
+        format = parse_format(name)
+        return str(format), format
+    if str(Path.cwd()) not in sys.path:  # As `python -m` would have it.
+        sys.path.append(str(Path.cwd()))
+    try:
+        return name, as_format(pkgutil.resolve_name(name))
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"{name} gives no format: {str(error).rstrip('.')}. For one named FORMAT in "
+            "./my_module.py, write my_module:FORMAT."
+        ) from None

@@ -93,6 +93,32 @@ def test_a_file_needs_the_same_format_under_its_name(tmp_path):
         rd.load(tmp_path / "x")
 
 
+@dataclasses.dataclass(frozen=True)
+class Doubled(TwoBitScale):
+    def values(self, stored):
+        return 2 * super().values(stored)
+
+
+@pytest.mark.parametrize(
+    ("name", "saved", "read"),
+    [
+        ("own", *(rd.BlockScaled("fp4", 16, each) for each in (TwoBitScale(), Doubled()))),
+        ("own", *(rd.BlockScaled("fp4", block, TwoBitScale()) for block in (16, 24))),
+        ("own", rd.MX(Squares()), rd.MX("fp4_e2m1")),
+        ("int4-g8-absmax-by-own", Squares(), rd.Codebook(range(16))),
+    ],
+    ids=["scaling", "block", "built in", "scale's type"],
+)
+def test_a_file_is_refused_if_its_name_now_decodes_otherwise(tmp_path, name, saved, read):
+    rd.register_format("own", saved)
+    rd.save(tmp_path / "x", rd.encode(30 * X, name))
+    rd.load(tmp_path / "x")
+    del registry.NAMES[registry.FORMATS.pop("own")]
+    rd.register_format("own", read)
+    with pytest.raises(ValueError, match="had other values"):
+        rd.load(tmp_path / "x")
+
+
 def test_its_name_takes_options_and_is_not_given_twice():
     rd.register_format("Squares", Squares())
     for name in (
@@ -147,6 +173,18 @@ def test_it_holds_a_second_moment_that_grows_slowly(format):
     assert state.inner[0].nu.root.format == rd.parse_format(str(format))
     # Noise in a root adds to its square, the more so the coarser the grid.
     assert 0.9 < np.mean(nu / gradient**2) / (1 - 0.999**200) < 2
+
+
+def test_a_second_moment_stays_positive_where_no_element_is_zero():
+    tx = rd.quantize_state(optax.adam(1.0), rd.Scaled(rd.Codebook([-1, -0.3, 0.3, 1]), 64))
+
+    @jax.jit
+    def run(gradient):
+        state = tx.update(gradient, tx.init(gradient), gradient)[1]
+        return rd.dequantize_state(state)[0].nu, tx.update(0 * gradient, state, gradient)[0]
+
+    nu, updates = run(np.tile(X, (2, 2)))
+    assert nu.min() > 0 and np.isfinite(updates).all()
 
 
 @pytest.mark.parametrize("format", [MINE, "hif4"], ids=str)

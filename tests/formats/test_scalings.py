@@ -140,6 +140,18 @@ def test_bitnets_floor_holds_for_a_tiny_tensor():
     np.testing.assert_array_equal(rd.quantize(x, "ternary"), F32([[1e-5, -1e-5, 0, 0]]))
 
 
+def test_a_mean_is_right_at_both_ends_of_float32():
+    x = F32([[3, -3, 2, 0]]) * F32([[2.0**126], [2.0**-126]])
+    result = rd.quantize(x, "fixed2.0-sym-scaled-g4-absmean")
+    np.testing.assert_array_equal(result, np.sign(x) * np.abs(x[:, 2:3]))
+
+
+@pytest.mark.parametrize("name", ["nf4", "ternary", "bitnet_int8"])
+def test_a_published_format_with_another_type_of_scale_has_a_name(name):
+    format = rd.parse_format(f"{name}-g32-bf16")
+    assert rd.parse_format(str(format)) == format and format.scale_dtype == "bfloat16"
+
+
 def test_stochastic_rounding_to_hif4_has_no_bias_from_its_reciprocal():
     x = np.tile(F32([10.5, *[1.5] * 63]), (2000, 1))  # The scale is 1.5, and these are on the grid.
     result = rd.quantize(x, "hif4", rounding=rd.stochastic, key=jax.random.key(0))

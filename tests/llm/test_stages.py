@@ -147,6 +147,13 @@ def test_the_probe_estimates_the_divergences_curvature():
     assert distance(ours) < 0.25 * distance(np.diag(np.diagonal(exact)))
 
 
+def test_tuning_sees_the_scales_within_a_block():
+    stored = rd.encode(np.random.default_rng(0).standard_cauchy((4, 64)).astype("float32"), "hif4")
+    codes, logs = distillation._unpacked(stored), distillation._zero_logs(stored)
+    seen = jax.jit(distillation._in_float)({"w": stored}, {"w": codes}, {"w": logs})
+    np.testing.assert_array_equal(seen["w"], rd.decode(stored))
+
+
 def test_a_whole_model_step_moves_each_scale_against_the_true_gradient():
     format, model, tokens = "int3-g8-asym-f32", toy.build(), toy.windows(4)
     weights = {

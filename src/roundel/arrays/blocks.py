@@ -49,8 +49,13 @@ class ArrayBlocks:
         lengths = [np.minimum(size, n - np.arange(0, n, size)) for n, size in sides]
         # Where all blocks are as long along a side, one entry serves them all.
         lengths = [each[:1] if len(set(each)) == 1 else each for each in lengths]
-        count = functools.reduce(np.multiply.outer, lengths, np.ones((), np.float32))
-        return self.divide(self.sum(x), jnp.asarray(count, jnp.float32))
+        counts = functools.reduce(np.multiply.outer, lengths, np.ones((), np.float32))
+        count, total = jnp.asarray(counts, jnp.float32), self.sum(x)
+        # Shrunk by a power of two, the terms cannot overflow their sum, but tiny ones are lost.
+        shrink = 2.0 ** -self.size.bit_length()
+        fits = jnp.isfinite(total)
+        total = jnp.where(fits, total, self.sum(x * shrink))
+        return self.divide(total, jnp.where(fits, count, count * shrink))
 
     def tensor_amax(self, amax: Array) -> Array:
         if self.largest is not None:

@@ -1,6 +1,6 @@
 """Pytrees of arrays and QArrays as safetensors files."""
 
-import functools
+import dataclasses
 import json
 import os
 from pathlib import Path
@@ -13,10 +13,10 @@ import safetensors
 import safetensors.numpy
 
 from roundel.arrays.blocking import hashable_axis
-from roundel.arrays.qarray import PARTS, QArray, encode, is_qarray
-from roundel.formats.base import Format, name_of
+from roundel.arrays.qarray import PARTS, QArray, decode, encode, is_qarray
+from roundel.formats.base import name_of
 from roundel.formats.elements.protocol import run_apart
-from roundel.formats.names import UnknownFormatError, require_name
+from roundel.formats.names import UnknownFormatError, is_users, require_name
 from roundel.formats.scaled import element_of
 from roundel.rules import leaf_names, named_leaves
 
@@ -25,6 +25,7 @@ FILE_VERSION = 1
 _DTYPES = {"bool", "bfloat16", "float16", "float32", "float64", "complex64"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 }
+_SAMPLED_CODES, _SAMPLED_VALUES = 256, 64
 # What reading raises where a header has another structure than `save` gives it.
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 
@@ -42,11 +43,14 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
             if key in tensors or key == "__metadata__":
                 raise ValueError(f"The name {key!r} is taken in the file. Rename that leaf.")
             tensors[key] = _storable(key, part)
-    header = json.dumps({"version": FILE_VERSION, "leaves": entries})
     try:
-        _leaves(json.loads(header)["leaves"], tensors)
+        stored = _leaves(json.loads(json.dumps(entries)), tensors)
     except ValueError as error:
         raise ValueError(f"{path} is not written, as it would not load: {error}") from None
+    for name, entry in entries.items():
+        if entry and is_users(entry["format"]):
+            entry["sample"] = run_apart(_sample, stored[name]).tolist()
+    header = json.dumps({"version": FILE_VERSION, "leaves": entries})
     write_whole(Path(path), safetensors.numpy.save(tensors, {"roundel": header}))
 
 
@@ -62,6 +66,8 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         is_newer = header["version"] > FILE_VERSION
         stored = {} if is_newer else _leaves(header["leaves"], tensors)
+        for name, leaf in stored.items():
+            _check_sample(name, header["leaves"][name], leaf)
     except UnknownFormatError as error:
         raise ValueError(f"In {path}, {error}") from None
     except (safetensors.SafetensorError, *_MALFORMED) as error:
@@ -100,8 +106,7 @@ def write_whole(path: Path, content: bytes) -> None:
 
 def _describe(name: str, array: QArray) -> dict[str, Any]:
     require_name(array.format, name)
-    sample = _sample(array.format)
-    return ({} if sample is None else {"sample": sample.tolist()}) | {
+    return {
         "format": name_of(array.format),
         "shape": array.item_shape,
         "dtype": array.dtype.name,
@@ -109,14 +114,31 @@ def _describe(name: str, array: QArray) -> dict[str, Any]:
     }
 
 
-@functools.lru_cache(maxsize=256)
-def _sample(format: Format) -> np.ndarray | None:
-    """Some of the elements, where a registered name might stand for others when it is read."""
-    element = element_of(format)
-    if not (format._registered_name() or element._registered_name()):
-        return None
-    codes = np.linspace(0, 2**element.bits - 1, min(2**element.bits, 256)).astype(np.uint32)
-    return np.nan_to_num(run_apart(element.from_codes, codes))
+def _sample(array: QArray) -> jax.Array:
+    """Some of the format's elements, and then some of the array's values."""
+    element = element_of(array.format)
+    codes = _spaced(2**element.bits, _SAMPLED_CODES).astype(np.uint32)
+    values = decode(dataclasses.replace(array, dtype=np.dtype("float32"))).ravel()
+    sample = element.from_codes(jnp.asarray(codes)), values[_spaced(values.size, _SAMPLED_VALUES)]
+    return jnp.nan_to_num(jnp.concatenate(sample))
+
+
+def _spaced(length: int, most: int) -> np.ndarray:
+    """Up to `most` indices, spread evenly."""
+    return np.linspace(0, length - 1, min(length, most)).astype(np.int64)
+
+
+def _check_sample(name: str, entry: dict[str, Any] | None, array: QArray) -> None:
+    """Refuse codes that a registered name now reads otherwise than when they were saved."""
+    if entry is None or "sample" not in entry:
+        return
+    saved, present = np.array(entry["sample"], np.float64), run_apart(_sample, array)
+    # The last bits of a decoder's arithmetic may differ between devices, as may subnormals.
+    if saved.shape != present.shape or not np.allclose(saved, present, rtol=1e-5, atol=2.0**-126):
+        raise UnknownFormatError(
+            f"{name!r} was saved when {entry['format']!r} had other values than it has now. "
+            "Register the format that it was saved with. If you did, the file is damaged."
+        )
 
 
 def _parts(name: str, leaf: Any) -> dict[str, Any]:
@@ -160,20 +182,10 @@ def _template(name: str, entry: dict[str, Any]) -> QArray:
             lambda x: encode(x, entry["format"], axis=hashable_axis(entry["axis"])),
             jax.ShapeDtypeStruct(entry["shape"], jnp.dtype(entry["dtype"])),
         )
-        saved = np.array(entry.get("sample", ()), np.float64)
     except UnknownFormatError as error:
         raise UnknownFormatError(f"{name!r} cannot be read. {error}") from None
     except _MALFORMED as error:
         raise ValueError(f"the description of {name!r} cannot be read. {error}") from None
-    present = _sample(template.format) if saved.size else None
-    # The last bits of a decoder's arithmetic may differ between devices.
-    if present is not None and not (
-        saved.shape == present.shape and np.allclose(saved, present, rtol=1e-5, atol=0)
-    ):
-        raise UnknownFormatError(
-            f"{name!r} was saved when {entry['format']!r} had other values than it has now. "
-            "Register the format that it was saved with."
-        )
     return template
 
 

@@ -23,6 +23,7 @@ def _microexponents(magnitude_bits: int) -> Format:
 
 
 CATALOG: dict[str, Format] = {
+    "normalfloat4": _NORMAL_FLOAT,
     "nf4": Scaled(_NORMAL_FLOAT, 64),
     "mx4": _microexponents(2),
     "mx6": _microexponents(4),

@@ -163,6 +163,11 @@ def require_name(format: Format, owner: str) -> None:
         )
 
 
+def is_users(name: str) -> bool:
+    """Whether a part of a name is one that the user registered, and so could register otherwise."""
+    return any(f"-{own}-" in f"-{name}-" for own in registry.FORMATS.keys() - CATALOG.keys())
+
+
 def _has_name(format: Format) -> bool:
     return _read(name_of(format)) == format
 

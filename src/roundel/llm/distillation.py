@@ -18,6 +18,7 @@ from jaxtyping import Array
 
 from roundel.arrays import fusion, packing
 from roundel.arrays.blocking import Blocking
+from roundel.arrays.blocks import ArrayBlocks
 from roundel.arrays.qarray import QArray, decode, is_qarray
 from roundel.arrays.scales import scale_values
 from roundel.formats.scaled import ScaledFormat, element_of
@@ -165,13 +166,16 @@ def _in_float(params: dict[str, Any], codes: dict[str, Array], logs: Any) -> dic
     values = decode({name: x for name, x in params.items() if name not in codes})
     for name, own in codes.items():
         weight = params[name]
-        expand = Blocking.of(weight.format, weight.shape, weight.axis).expand
+        blocking = Blocking.of(weight.format, weight.shape, weight.axis)
         steps = element_of(weight.format).from_codes(own.astype(jnp.uint32))
         if weight.zero_point is not None:
-            steps -= expand(weight.zero_point.astype(jnp.float32))
+            steps -= blocking.expand(weight.zero_point.astype(jnp.float32))
+        within = weight.format.scaling.within(weight.scale, ArrayBlocks(blocking, None))
+        if within is not None:
+            steps *= within
         _, scale = _scale(weight, logs[name])
         once = fusion.computed_once(jax.lax.stop_gradient(scale), weight.shape)
-        values[name] = steps * expand(straight_through(once, scale))
+        values[name] = steps * blocking.expand(straight_through(once, scale))
     return values
 
 

@@ -19,7 +19,8 @@ from roundel.arrays.qarray import QArray, decode, sharded_encoding
 from roundel.arrays.quantize import Quantizer
 from roundel.arrays.scales import Scales
 from roundel.formats.elements import Element
-from roundel.formats.scaled import Scaled, ScaledFormat
+from roundel.formats.elements.protocol import holds_zero
+from roundel.formats.scaled import Scaled, ScaledFormat, element_of
 from roundel.optim.state_roles import Role
 from roundel.rounding import Rounding, needs_noise
 
@@ -80,6 +81,10 @@ def _encode(quantizer: Quantizer, is_second_moment: bool, axis: Axis, x: Array, 
         blocking = Blocking.of(format, x.shape, axis)
         unrounded, scales, stored_scales = _fit(format, x, blocking, quantizer.rounding, key)
     on_grid = grid.snap(x, unrounded, rounding, key, axis, scales).elements
+    if is_second_moment and not holds_zero(element_of(format)):
+        values = grid.values_of(on_grid, scales, unrounded, axis, jnp.float32)
+        crossed = jnp.where(x < 0, values > 0, values < 0)
+        on_grid = jnp.where(crossed, _across_zero(element_of(format), on_grid), on_grid)
     return QArray.from_elements(on_grid, stored_scales, format, axis, dtype)
 
 
@@ -112,6 +117,12 @@ def _never_to_zero(rounding: Rounding) -> Rounding:
         return jnp.where(integer == 0, jnp.sign(position), integer)
 
     return rounded
+
+
+def _across_zero(element: Element, on_grid: Array) -> Array:
+    """The nearest element of the other sign. A root that fell past zero would make Adam NaN."""
+    zeros = jnp.zeros_like(on_grid)
+    return jnp.where(on_grid < 0, element.round(zeros, jnp.ceil), element.round(zeros, jnp.floor))
 
 
 def _unpadded_axis(quantizer: Quantizer, shape: tuple[int, ...]) -> Axis:

@@ -10,7 +10,7 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from roundel.formats import float32
 from roundel.formats.base import Format, NotProvidedError, is_integer
@@ -136,11 +136,16 @@ def tabulated(element: Element) -> Table:
         raise ValueError(f"{type(element).__name__}'s from_codes will not do: {error}") from error
 
 
-def run_apart(function: Callable[[Array], Array], x: np.ndarray) -> np.ndarray:
+def run_apart(function: Callable[[PyTree], Array], x: PyTree) -> np.ndarray:
     """`function(x)` as float32 numbers, even while the caller is tracing, or is inside a mesh."""
     # A new thread has none of JAX's contexts.
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(lambda: np.asarray(jax.jit(function)(x), np.float32)).result()
+
+
+@functools.lru_cache(maxsize=256)
+def holds_zero(element: Element) -> bool:
+    return not run_apart(lambda x: element.round(x, jnp.round), np.zeros(1, np.float32))[0]
 
 
 def check_codes(element: Element) -> None:

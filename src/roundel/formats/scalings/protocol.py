@@ -53,7 +53,7 @@ class Blocks(Protocol):
         """The sum. Of floats, its last bits can depend on the back end and the sharding."""
 
     def mean(self, x: Array) -> Array:
-        """The sum over the number of elements."""
+        """The sum over the number of elements. It is finite even where that sum is not."""
 
     def tensor_amax(self, amax: Array) -> Array:
         """The largest finite entry of `amax`. Learned rounding holds it still as it tunes."""

@@ -11,6 +11,7 @@ from jaxtyping import Array
 
 from roundel.arrays.backends import choice, cpu, plain
 from roundel.arrays.backends.cpu import computed_once as computed_once
+from roundel.arrays.backends.cpu import fence as fence  # Released here too.
 from roundel.arrays.backends.cpu import suits_cpu_loops as suits_cpu_loops
 from roundel.arrays.blocking import Blocking
 from roundel.arrays.sharding import Layouts

@@ -8,8 +8,11 @@ from jaxtyping import Array
 from roundel.arrays.blocking import Blocking
 from roundel.arrays.blocks import ArrayBlocks
 from roundel.arrays.fusion import spread
+from roundel.arrays.maxima import block_amax as block_amax  # Released here too.
+from roundel.arrays.maxima import block_extreme as block_extreme
 from roundel.formats.base import Format
 from roundel.formats.scaled import ScaledFormat
+from roundel.formats.scalings.floating import FloatScaling
 from roundel.formats.scalings.protocol import Scales as Scales
 from roundel.formats.scalings.protocol import block_scales
 
@@ -32,6 +35,16 @@ def fit_scales(
     if (scales.zero_point is not None) != format.scaling.has_zero_point:
         raise ValueError(f"{name} must give a zero point if, and only if, has_zero_point is true.")
     return scales
+
+
+def round_scale(scale: Array, dtype: str) -> Array:
+    """A float scale as it is stored."""
+    return FloatScaling("absmax", dtype).store(scale)
+
+
+def largest_value(format: ScaledFormat) -> float:
+    """A bound on the magnitude of anything that codes and scales stand for."""
+    return format.scaling.largest(format.element)
 
 
 def scale_values(format: ScaledFormat, scales: Scales) -> Array:

@@ -26,6 +26,11 @@ LAZY = {"torch_bridge": ["quantize_pretrained"]}
 RESULTS = (
     "roundel.rewrite.report:Report",
     "roundel.rewrite.report:Row",
+    "roundel.rewrite.report:Statistics",
+    "roundel.rewrite.statistics:StepStatistics",
+    "roundel.rewrite.statistics:Figures",
+    "roundel.rewrite.ranking:Ranking",
+    "roundel.rewrite.ranking:Effect",
     "roundel.learned.fit:History",
     "roundel.learned.many_blocks:LearnedBlock",
     "torch_bridge.modules:JaxFunction",

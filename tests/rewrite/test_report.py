@@ -194,5 +194,7 @@ def test_a_function_with_no_gradient_says_how_to_do_without():
 def test_mistakes_are_named():
     with pytest.raises(ValueError, match="both named 'hbfp8'"):
         rd.report_matmuls(loss, "fp8", compare=["hbfp8", rd.Recipe.hbfp(tile=8)])
+    with pytest.raises(ValueError, match="fp8-delayed has state"):
+        rd.report_matmuls(loss, "fp8", compare=["fp8-delayed"])
     with pytest.raises(TypeError, match="outside jit"):
         jax.eval_shape(lambda *args: rd.report_matmuls(loss, RECIPE)(*args).rows, {"w": W}, X)

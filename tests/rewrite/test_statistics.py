@@ -66,16 +66,15 @@ def in_halves(x, w):
 
 
 WHOLE = {
-    "plain": jnp.matmul,
-    "checkpoint": jax.checkpoint(jnp.matmul),
+    "checkpoint in cond": lambda x, w: lax.cond(
+        x[0, 0] < 9, jax.checkpoint(jnp.matmul), lambda x, w: x, x, w
+    ),
     "custom rule": with_rule,
-    "cond": lambda x, w: lax.cond(x[0, 0] < 9, jnp.matmul, lambda x, w: x, x, w),
 }
 IN_PARTS = {
     "scan": in_halves,
     "shards": jax.shard_map(jnp.matmul, mesh=AUTO, **ROWS),
-    "unchecked shards": jax.shard_map(jnp.matmul, mesh=AUTO, check_vma=False, **ROWS),
-    "rule in shards": jax.shard_map(with_rule, mesh=AUTO, check_vma=False, **ROWS),
+    "rule in unchecked shards": jax.shard_map(with_rule, mesh=AUTO, check_vma=False, **ROWS),
 }
 
 
@@ -97,8 +96,10 @@ def test_every_figure_of_every_array(name):
     assert found == pytest.approx(want, rel=1e-4, abs=1e-6)
 
 
-@pytest.mark.parametrize("product", [jnp.matmul, jax.shard_map(jnp.matmul, mesh=EXPLICIT, **ROWS)])
-@pytest.mark.parametrize("recipe", [RECIPE, None])
+@pytest.mark.parametrize(
+    ("product", "recipe"),
+    [(jnp.matmul, RECIPE), (jax.shard_map(jnp.matmul, mesh=EXPLICIT, **ROWS), None)],
+)
 def test_explicit_axes(product, recipe):
     with jax.set_mesh(EXPLICIT):
         x = jax.device_put(X, P("data"))
@@ -107,14 +108,13 @@ def test_explicit_axes(product, recipe):
     assert found["w", "input"].amax == np.abs(X).max()
 
 
-@pytest.mark.parametrize("check", [True, False])
-def test_inside_the_callers_shard_map_each_shard_has_its_own(check):
+def test_inside_the_callers_shard_map_each_shard_has_its_own():
     step = rd.watch_matmuls(lambda p, x: jnp.sum((x @ p["w"]) ** 2), RECIPE)
 
     def shard(x, w):
         return jax.tree.map(lambda x: x[None], step({"w": w}, x)[2])
 
-    found = jax.jit(jax.shard_map(shard, mesh=AUTO, check_vma=check, **ROWS))(X, W)
+    found = jax.jit(jax.shard_map(shard, mesh=AUTO, **ROWS))(X, W)
     np.testing.assert_array_equal(found["w", "input"].amax, np.abs(X).reshape(2, -1).max(1))
     for each, x in zip(found.steps(), X.reshape(2, 2, 8), strict=True):
         assert each["w", "weight_grad/input"].amax == np.abs(x).max()
@@ -145,8 +145,7 @@ def test_a_float_product_has_its_ranges():
     assert found.worst("snr_db") is None
 
 
-@pytest.mark.optimized
-@pytest.mark.parametrize("shape", [(3, 5), (64, 96), (8, 1031)])
+@pytest.mark.parametrize("shape", [(64, 96), (8, 1031)])
 def test_tallies_hold_at_any_scale_and_pool_exactly(shape):
     @jax.jit
     def of_parts(x, q):

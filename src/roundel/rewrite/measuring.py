@@ -74,7 +74,8 @@ def measure(
             results, pull, notes = jax.vjp(first_result, run.weights, blanks, has_aux=True)
             notes = jax.tree.map(jnp.add, notes, pull([_cotangent_for(x) for x in results])[1])
         except ValueError as error:
-            error.add_note("To report on the forward pass alone, pass gradients=False.")
+            if "differentiation" in str(error):
+                error.add_note("To report on the forward pass alone, pass gradients=False.")
             raise
     else:
         notes = first_result(run.weights, blanks)[1]

@@ -77,7 +77,8 @@ class Ranking:
     @property
     def narrow_share(self) -> float:
         """The share of the FLOPs that `rules` leaves narrow: at least `budget`."""
-        return sum(each.share for each in self.effects) - sum(each.share for each in self.widened)
+        widened = set(self.widened)
+        return round(sum(each.share for each in self.effects if each not in widened), 12)
 
     @property
     def rules(self) -> list[tuple[str, Recipe | None]]:
@@ -100,10 +101,10 @@ class Ranking:
         return dataclasses.replace(self, budget=budget)
 
     def __repr__(self) -> str:
-        widened, wide = set(map(id, self.widened)), str(self.wide or "float")
+        widened, wide = set(self.widened), str(self.wide or "float")
 
         def line(each: Effect) -> list[str]:
-            recipe = wide if id(each) in widened else str(self.narrow)
+            recipe = wide if each in widened else str(self.narrow)
             loss = f"{each.loss:.2e}" if each.stage == PASSES[FORWARD] else ""
             figures = f"{each.share:.1%}", loss, f"{each.gradient:.2e}", f"{each.harm:.1%}"
             return [each.layer, each.stage, recipe, *figures]

@@ -16,6 +16,7 @@ from roundel.ops.names import as_recipe
 from roundel.ops.product import FORWARD
 from roundel.ops.recipe import Recipe
 from roundel.ops.slots import Slot
+from roundel.ops.stateful import StatefulQuantizer
 from roundel.optim.stacking import StackedLike
 from roundel.rewrite import choices, display
 from roundel.rewrite.floating import FloatRun, checked_plan, compiled
@@ -283,6 +284,11 @@ def _named(tallies: np.ndarray) -> dict[str, Statistics]:
 def _by_name(recipes: Sequence[Recipe | str]) -> dict[str, Recipe]:
     named: dict[str, Recipe] = {}
     for recipe in map(as_recipe, recipes):
+        if any(isinstance(each, StatefulQuantizer) for each in recipe.quantizers):
+            raise ValueError(
+                f"The recipe {recipe} has state, so it cannot be compared. Make a report of it "
+                "alone, with its quantizer_state."
+            )
         if named.setdefault(recipe.name, recipe) != recipe:
             raise ValueError(
                 f"Two recipes to compare are both named {recipe.name!r}. Tell them apart with "

@@ -12,6 +12,7 @@ import optax
 import typer
 
 import roundel as rd
+from roundel.ops.phases import RecipeOrRules
 from roundel.train.arms import BASELINE, Arm
 from roundel.train.experiment import DEFAULT_STEPS, Experiment, default_config
 from roundel.train.loop import train_arm
@@ -43,8 +44,9 @@ def main(
     ranking = rd.rank_matmuls(loss, narrow, wide=wide, budget=budget)(params, batch)
     print(f"{ranking}\nWith the first and last layer wider: {budget:.1%}\n")
 
-    arms = {BASELINE: None} if baseline else {}
-    for name, rules in (arms | {"first and last": ends, "suggested": ranking.rules}).items():
+    arms: dict[str, RecipeOrRules] = {BASELINE: None} if baseline else {}
+    arms |= {"first and last": ends, "suggested": ranking.rules}
+    for name, rules in arms.items():
         arm = dataclasses.replace(Arm.parse(BASELINE), name=name, recipe=rules)
         for seed in seeds or range(3):
             found = train_arm(dataclasses.replace(first, seed=seed), arm).validation_loss

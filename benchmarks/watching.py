@@ -29,12 +29,16 @@ def main(
     rounds: int = 7,
 ) -> None:
     """The models are the speed benchmark's residual MLPs, and the transformer of roundel train."""
-    print("| model | recipe | ms a step | watched | more | more CPU time | first call, s | watched |")
+    print(
+        "| model | recipe | ms | watched | more | more CPU time | first call, s | watched |"
+    )
     print("|---" * 8 + "|")
     for case in cases or CASES:
         model, _, recipe = case.partition(":")
         problem = {"mlps": _mlps, "transformer": _transformer}[model]()
-        work = {name: _step(Arm.parse(recipe), name == "watched", *problem) for name in ("", "watched")}
+        work = {
+            name: _step(Arm.parse(recipe), name == "watched", *problem) for name in ("", "watched")
+        }
         plain, watched = time_in_turn(work, rounds).values()
         in_turn = [[_cpu_seconds(each) for each in work.values()] for _ in range(rounds)]
         cpu = np.median(in_turn, axis=0)

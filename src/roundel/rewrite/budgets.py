@@ -35,8 +35,9 @@ def mixed(narrow: Recipe, wide: Recipe | None, wide_stages: Collection[int]) -> 
     sources = [wide if stage in wide_stages else narrow for stage in range(len(PASSES))]
 
     def operand(source: Recipe, stage: int, side: str) -> Operand:
-        if (own := getattr(source.passes[stage], side)) != "reuse":
-            return own  # type: ignore[no-any-return]
+        own: Operand = getattr(source.passes[stage], side)
+        if own != "reuse":
+            return own
         earlier, its_side = _REUSED[stage, side]
         if sources[earlier] is source:
             return "reuse"
@@ -53,8 +54,9 @@ def mixed(narrow: Recipe, wide: Recipe | None, wide_stages: Collection[int]) -> 
         requantize = spec.requantize and not (first and first.forward.hadamard)
         return dataclasses.replace(spec, left=left, right=right, requantize=requantize)
 
-    passes = {name: one_pass(stage) for stage, name in enumerate(PASSES)}
-    if all(each.is_exact for each in passes.values()):
+    first, second, third = map(one_pass, range(len(PASSES)))
+    if first.is_exact and second.is_exact and third.is_exact:
         return None
     widened = " and ".join(PASSES[stage] for stage in sorted(wide_stages))
-    return dataclasses.replace(narrow, **passes, name=f"{narrow}, {widened} in {wide or 'float'}")
+    name = f"{narrow}, {widened} in {wide or 'float'}"
+    return Recipe(first, second, third, name, needs_weight=narrow.needs_weight)

@@ -59,7 +59,7 @@ class Trials:
             # A backward product that the function holds itself follows its forward one.
             if (each.origin or each).number == site.number and each.layers == site.layers:
                 by_layer = np.moveaxis(gates[each.number], each.layer_loops, range(len(layer)))
-                by_layer[*layer, ..., stage] = gain
+                by_layer[layer][..., stage] = gain
         return gates
 
 
@@ -73,7 +73,7 @@ def _loss_and_gradient(
 
     def choose(site: Site) -> Product | None:
         recipe = recipes.get((site.origin or site).number)
-        return recipe and functools.partial(_gated, site, recipe)
+        return None if recipe is None else functools.partial(_gated, site, recipe)
 
     def loss(weights: dict[int, Array]) -> Array:
         results, _ = run.first_result(choose, gated, weights)
@@ -94,8 +94,8 @@ def _gated(
         return site.plain(lhs, rhs)
     gates, sides = slot.probe, zip((lhs, rhs), site.ordered((INPUT_GRAD, WEIGHT_GRAD)), strict=True)
     forks = [_fork(gates[stage], x) if is_float(x) else (x, x) for x, stage in sides]
-    for_float, for_recipe = zip(*forks, strict=True)
-    rounded = under(recipe, site, *for_recipe, key, Slot(slot.memories))
+    for_float, (lhs, rhs) = zip(*forks, strict=True)
+    rounded = under(recipe, site, lhs, rhs, key, Slot(slot.memories))
     return _blend(gates[site.stage], site.plain(*for_float), rounded)
 
 

@@ -38,7 +38,8 @@ class FloatRun:
 
     @classmethod
     def of(cls, traced: Traced, plan: Plan, rounding_key: Any) -> "FloatRun":
-        weights, others = {}, {}
+        weights: dict[int, Array] = {}
+        others: dict[int, Array] = {}
         for place, each in enumerate(traced.inputs):
             is_weight = each.name is not None and is_float(each.value)
             (weights if is_weight else others)[place] = each.value
@@ -81,7 +82,8 @@ def compiled(function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
     lowered = jax.jit(flat, keep_unused=True).lower(*leaves)
     layouts = [(getattr(x, "sharding", None), jax.typeof(x)) for x in leaves]
     digest = hashlib.sha256(f"{lowered.as_text()}{layouts}".encode()).digest()
-    program = _programs[digest] = _programs.pop(digest, None) or lowered.compile()
+    program = _programs.pop(digest) if digest in _programs else lowered.compile()
+    _programs[digest] = program  # Now the latest to have been used.
     if len(_programs) > _KEPT_PROGRAMS:
         _programs.popitem(last=False)
     return lambda *args: jax.tree.unflatten(results[0], program(*jax.tree.leaves(args)))

@@ -94,7 +94,8 @@ def _tried(
     result = site.plain(lhs, rhs)
     if slot is None:
         return result
-    operands = lax.stop_gradient(_Operands(*map(_widened, (lhs, rhs)), key, slot, site.group_sizes))
+    operands = _Operands(_widened(lhs), _widened(rhs), key, slot, site.group_sizes)
+    operands = lax.stop_gradient(operands)
     note = _trials(site, recipes, operands, None)
     if site.stage != FORWARD or not jnp.issubdtype(result.dtype, jnp.floating):
         return result, note
@@ -115,7 +116,7 @@ def _trials(
 ) -> Array:
     """The tallies of the site's own pass, or given a cotangent, of its two backward ones."""
     site = dataclasses.replace(site, group_sizes=operands.group_sizes)
-    site, note = _in_float32(site), jnp.zeros_like(operands.slot.probe)
+    site, note = _in_float32(site), probes.blank_like(operands.slot)
     slot = dataclasses.replace(operands.slot, probe=note[0, :, : RESULT + 1])
 
     def passes(recipe: Recipe, slot: Slot) -> tuple[dict[int, Array], Array | None]:

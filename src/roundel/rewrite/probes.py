@@ -48,9 +48,14 @@ def by_layer(site: Site, tallies: Array) -> Array:
     return pooled(tallies, pooled_axes(site))
 
 
+def blank_like(slot: Slot) -> Array:
+    assert slot.probe is not None
+    return jnp.zeros_like(slot.probe)
+
+
 def blanks(slots: Mapping[int, Slot]) -> Notes:
     """The notes of watched products that have not run."""
-    return {number: jnp.zeros_like(slot.probe) for number, slot in slots.items() if slot.watcher}
+    return {number: blank_like(slot) for number, slot in slots.items() if slot.watcher}
 
 
 def mapped(function: Callable[[Array], Array], slots: Mapping[int, Slot]) -> dict[int, Slot]:
@@ -78,7 +83,7 @@ def in_float(site: Site, lhs: Array, rhs: Array, slot: Slot | None) -> Any:
     else:
         result = site.plain(lhs, rhs)
     vectors = [tally(x) for x in (*site.ordered((lhs, rhs)), result)]
-    return result, restaged(site, bare.filled({FORWARD: vectors}))
+    return result, restaged(site, blank_like(slot).at[FORWARD].set(jnp.stack(vectors)))
 
 
 def restaged(site: Site, note: Array) -> Array:

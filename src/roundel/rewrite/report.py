@@ -120,7 +120,7 @@ class Report:
             raise TypeError("A report's rows hold numbers, so read them outside jit.")
         tallies, total = jax.device_get(self._tallies), sum(each.flops for each in self._entries)
 
-        def row(entry: _Entry, found: np.ndarray | None, by_layer: Sequence[Any]) -> Row:
+        def row(entry: _Entry, found: Array | None, by_layer: Sequence[Any]) -> Row:
             own, *others = [{}] * (1 + len(self._compared)) if found is None else map(_named, found)
             known = {name: x for name, x in entry._asdict().items() if name != "number"}
             known["layers"] = tuple(map(row, entry.layers, by_layer, [()] * len(entry.layers)))
@@ -264,21 +264,31 @@ def _entry(rules: Rules[Recipe | None], site: Site) -> _Entry:
     return entry(None, 1, tuple(entry(each, math.prod(site.layers), ()) for each in indices))
 
 
-def _named(tallies: np.ndarray) -> dict[str, Statistics]:
+def _named(tallies: Array) -> dict[str, Statistics]:
     """From one recipe's tallies [pass, place, n], each array that was rounded or computed."""
-    figures = Figures(*(each.tolist() for each in Figures.of(tallies)))
-    is_measured, named = Tally.of(tallies).compared > 0, {}
-    for stage, names in enumerate(ARRAYS):
-        snr_db, saturated = figures.snr_db[stage], figures.saturated[stage]
-        for place, name in enumerate(names):
-            if not is_measured[stage, place]:
-                continue
-            named[name] = Statistics(snr_db[place], saturated[place], figures.flushed[stage][place])
-            if place == RESULT:
-                parts = snr_db[FROM_OPERANDS], snr_db[FROM_SUMS], saturated[FROM_SUMS]
-                parts = parts if is_measured[stage, FROM_SUMS] else (None, None, None)
-                named[name] = Statistics(snr_db[place], None, None, *parts)
-    return named
+    figures, is_measured = Figures.of(tallies), Tally.of(tallies).compared > 0
+    snr_db, saturated = figures.snr_db.tolist(), figures.saturated.tolist()
+
+    def of_result(stage: int) -> Statistics:
+        if not is_measured[stage, FROM_SUMS]:
+            return Statistics(snr_db[stage][RESULT])
+        return Statistics(
+            snr_db[stage][RESULT],
+            operands_snr_db=snr_db[stage][FROM_OPERANDS],
+            sums_snr_db=snr_db[stage][FROM_SUMS],
+            overflowed=saturated[stage][FROM_SUMS],
+        )
+
+    def of_operand(stage: int, place: int) -> Statistics:
+        flushed = float(figures.flushed[stage, place])
+        return Statistics(snr_db[stage][place], saturated[stage][place], flushed)
+
+    return {
+        name: of_result(stage) if place == RESULT else of_operand(stage, place)
+        for stage, names in enumerate(ARRAYS)
+        for place, name in enumerate(names)
+        if is_measured[stage, place]
+    }
 
 
 def _by_name(recipes: Sequence[Recipe | str]) -> dict[str, Recipe]:

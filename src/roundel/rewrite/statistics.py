@@ -178,7 +178,7 @@ class StepStatistics:
 
     def broken_passes(self) -> Bool[np.ndarray, "layer 3"]:
         """Whether any of each pass's arrays held a value that is not finite."""
-        return np.asarray(Tally.of(self._on_host().tallies).is_broken).any(-1)
+        return np.asarray(Tally.of(self._on_host().tallies).is_broken.any(-1))
 
     def __repr__(self) -> str:
         if not isinstance(self.first, jax.Array | np.ndarray | np.generic) or not self._is_one:

@@ -38,7 +38,7 @@ class LayerHistory:
         if begins or (step - 1) % -(-total // _SAMPLES) == 0 or step == total:
             statistics = jax.device_get(measure())
             if begins and (place := statistics.first_not_finite()):
-                self.fault = step, *place
+                self.fault = step, place.site, place.array
             self.layers = statistics.layers
             self.steps.append(step)
             self.snr_db.append(statistics.by_pass("snr_db").tolist())

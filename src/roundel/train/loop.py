@@ -51,7 +51,7 @@ class History:
     @classmethod
     def restored(cls, saved: dict[str, Any]) -> "History":
         """From what `dataclasses.asdict` gave, with or without statistics."""
-        return cls(**saved | {"layers": LayerHistory(**saved.get("layers", {}))})
+        return dataclasses.replace(cls(**saved), layers=LayerHistory(**saved.get("layers", {})))
 
     @property
     def culprit(self) -> tuple[str, str] | None:
@@ -89,7 +89,7 @@ def train_arm(
     layout = layout or Layout.of(None, experiment.batch_size)
     params = place(experiment.start, jax.tree.map(layout.weight, experiment.start))
     with jax.set_mesh(layout.mesh):
-        state = (params, jax.jit(tx.init)(params))
+        state: tuple[Any, ...] = (params, jax.jit(tx.init)(params))
     # An arm with no such state keeps the layout of its stored checkpoints.
     if first := quantizers.init(experiment, arm):
         state += (place(first, jax.tree.map(lambda _: layout.replicated, first)),)
@@ -168,7 +168,7 @@ def _compile(
         params: Any, held: QuantizerState | None, batch: Array, number: Array
     ) -> StepStatistics:
         params = jax.lax.with_sharding_constraint(params, layout.replicated)
-        watched = watch_matmuls(lambda *given: model.losses(*given).mean(), arm.recipe)
+        watched = watch_matmuls(lambda p, x: model.losses(p, x).mean(), arm.recipe)
         key = noise.fold(training_key, number)
         with jax.default_matmul_precision("highest" if arm.recipe is None else None):
             return watched(params, batch, rounding_key=key, quantizer_state=held)[2]

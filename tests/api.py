@@ -26,7 +26,7 @@ LAZY = {"torch_bridge": ["quantize_pretrained"]}
 RESULTS = (
     "roundel.rewrite.report:Report",
     "roundel.rewrite.report:Row",
-    "roundel.rewrite.report:Statistics",
+    "roundel.rewrite.measuring:Statistics",
     "roundel.rewrite.statistics:StepStatistics",
     "roundel.rewrite.statistics:Figures",
     "roundel.rewrite.ranking:Ranking",

@@ -133,6 +133,7 @@ def in_a_while_loop(x, w):
 @pytest.mark.parametrize("product", [in_a_while_loop, lambda x, w: jnp.argmax(x @ w)])
 def test_a_product_without_a_gradient_has_its_forward_pass(product):
     found = watch(lambda p, x: jnp.sum(p["w"]) * product(x, p["w"]), RECIPE, {"w": W}, X)[2]
+    assert np.isnan(found.by_pass("amax")[0, 1:]).all()
     assert found.flat() == pytest.approx(expected(passes=1), rel=1e-4, abs=1e-6)
 
 
@@ -207,6 +208,13 @@ def test_the_first_array_that_is_not_finite_is_named(reverse):
     assert forward.flat()["finite"] == 0
     # Finite in float32, and infinite once it is rounded.
     assert planted(1, 1e9, reverse).first_not_finite() == ("up@2", "input_grad/cotangent")
+
+
+def test_a_backward_pass_has_the_range_of_its_gradients():
+    found = planted(1, 1e-3)
+    largest = max(found["up@2", name].amax for name in ("input_grad/cotangent", "input_grad"))
+    assert found.by_pass("amax")[found.layers.index("up@2"), 1] == largest
+    assert largest < found["up@2", "input_grad/weight"].amax
 
 
 def test_a_layer_that_underflows_is_named():

@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from roundel.rewrite.measuring import Statistics
 from roundel.rewrite.statistics import RESULTS
 from roundel.rewrite.tables import decibels, percent, table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from roundel.rewrite.report import Row, Statistics
+    from roundel.rewrite.report import Row
 
 _SIGNS = {"dot_general": "@", "ragged_dot_general": "@", "conv_general_dilated": "*"}
 _TITLES = dict(zip(RESULTS, ("output", "input gradient", "weight gradient"), strict=True))
@@ -95,7 +96,7 @@ def _panel(axis: Any, snr: np.ndarray, low: float, high: float) -> Any:
     return image
 
 
-def _columns(rows: Sequence["Row"]) -> dict[str, list[dict[str, "Statistics"]]]:
+def _columns(rows: Sequence["Row"]) -> dict[str, list[dict[str, Statistics]]]:
     """The rules' own column comes first, unless it repeats one of those compared."""
     columns = {name: [row.compared[name] for row in rows] for name in rows[0].compared}
     own = {row.recipe for row in rows if row.statistics}
@@ -114,9 +115,9 @@ def _product(row: "Row") -> str:
     return shown + (f", {row.repeats} times" if row.repeats != 1 else "")
 
 
-def _result(found: dict[str, "Statistics"]) -> "Statistics | None":
+def _result(found: dict[str, Statistics]) -> Statistics | None:
     return next((found[name] for name in RESULTS if name in found), None)
 
 
-def _snr(found: "Statistics | None") -> float:
+def _snr(found: Statistics | None) -> float:
     return math.nan if found is None else found.snr_db

@@ -23,6 +23,7 @@ from roundel.rewrite.floating import FloatRun
 from roundel.rewrite.interpreter import Product
 from roundel.rewrite.matmuls import under
 from roundel.rewrite.sites import Site
+from roundel.rewrite.statistics import ARRAYS, Figures
 from roundel.rewrite.tallies import LENGTH, Tally, Watcher, tally
 
 PLACES = LEFT, RIGHT, RESULT, FROM_OPERANDS, FROM_SUMS = range(5)
@@ -32,6 +33,27 @@ Columns: TypeAlias = Mapping[int, Sequence[Recipe | None]]
 
 _EXACT = Recipe(Pass(None, "float32"))
 """Rounds nothing, and sums in the order and at the precision that other recipes do."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Statistics:
+    """How far an array is from its float self.
+
+    Attributes:
+      snr_db: 10 log10(sum x² / sum error²), which is infinite if nothing changed.
+      saturated: of an operand, the share of values that lay outside the format's range.
+      flushed: of an operand, the share of values that were not zero and became zero.
+      operands_snr_db: of a result with an accumulator, what `snr_db` would be with float32 sums.
+      sums_snr_db: the accumulator's result, against float32 sums of the same rounded operands.
+      overflowed: the share of sums that left the accumulator's range at any step.
+    """
+
+    snr_db: float
+    saturated: float | None = None
+    flushed: float | None = None
+    operands_snr_db: float | None = None
+    sums_snr_db: float | None = None
+    overflowed: float | None = None
 
 
 class _Operands(NamedTuple):
@@ -80,6 +102,33 @@ def measure(
     else:
         notes = first_result(run.weights, blanks)[1]
     return {site: probes.by_layer(site, notes[site.number]) for site in sites}
+
+
+def by_array(tallies: Array) -> dict[str, Statistics]:
+    """From one recipe's tallies [pass, place, n], each array that was rounded or computed."""
+    figures, is_measured = Figures.of(tallies), Tally.of(tallies).compared > 0
+    snr_db, saturated = figures.snr_db.tolist(), figures.saturated.tolist()
+
+    def of_result(stage: int) -> Statistics:
+        if not is_measured[stage, FROM_SUMS]:
+            return Statistics(snr_db[stage][RESULT])
+        return Statistics(
+            snr_db[stage][RESULT],
+            operands_snr_db=snr_db[stage][FROM_OPERANDS],
+            sums_snr_db=snr_db[stage][FROM_SUMS],
+            overflowed=saturated[stage][FROM_SUMS],
+        )
+
+    def of_operand(stage: int, place: int) -> Statistics:
+        flushed = float(figures.flushed[stage, place])
+        return Statistics(snr_db[stage][place], saturated[stage][place], flushed)
+
+    return {
+        name: of_result(stage) if place == RESULT else of_operand(stage, place)
+        for stage, names in enumerate(ARRAYS)
+        for place, name in enumerate(names)
+        if is_measured[stage, place]
+    }
 
 
 def _tried(

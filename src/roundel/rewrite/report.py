@@ -20,39 +20,18 @@ from roundel.ops.stateful import StatefulQuantizer
 from roundel.optim.stacking import StackedLike
 from roundel.rewrite import choices, display
 from roundel.rewrite.floating import FloatRun, checked_plan, compiled
-from roundel.rewrite.measuring import FROM_OPERANDS, FROM_SUMS, RESULT, measure
+from roundel.rewrite.measuring import Statistics, by_array, measure
 from roundel.rewrite.plan import CUSTOM_CALLS
 from roundel.rewrite.signatures import with_rounding_key
 from roundel.rewrite.sites import Site
 from roundel.rewrite.state import QuantizerState, slots_of
-from roundel.rewrite.statistics import ARRAYS, RESULTS, Figures
-from roundel.rewrite.tallies import Tally, pooled
+from roundel.rewrite.statistics import RESULTS
+from roundel.rewrite.tallies import pooled
 from roundel.rewrite.tracing import trace
 from roundel.rules import Rules
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-
-@dataclasses.dataclass(frozen=True)
-class Statistics:
-    """How far an array is from its float self.
-
-    Attributes:
-      snr_db: 10 log10(sum x² / sum error²), which is infinite if nothing changed.
-      saturated: of an operand, the share of values that lay outside the format's range.
-      flushed: of an operand, the share of values that were not zero and became zero.
-      operands_snr_db: of a result with an accumulator, what `snr_db` would be with float32 sums.
-      sums_snr_db: the accumulator's result, against float32 sums of the same rounded operands.
-      overflowed: the share of sums that left the accumulator's range at any step.
-    """
-
-    snr_db: float
-    saturated: float | None = None
-    flushed: float | None = None
-    operands_snr_db: float | None = None
-    sums_snr_db: float | None = None
-    overflowed: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,7 +100,9 @@ class Report:
         tallies, total = jax.device_get(self._tallies), sum(each.flops for each in self._entries)
 
         def row(entry: _Entry, found: Array | None, by_layer: Sequence[Any]) -> Row:
-            own, *others = [{}] * (1 + len(self._compared)) if found is None else map(_named, found)
+            own, *others = (
+                [{}] * (1 + len(self._compared)) if found is None else map(by_array, found)
+            )
             known = {name: x for name, x in entry._asdict().items() if name != "number"}
             known["layers"] = tuple(map(row, entry.layers, by_layer, [()] * len(entry.layers)))
             compared = dict(zip(self._compared, others, strict=True))
@@ -262,33 +243,6 @@ def _entry(rules: Rules[Recipe | None], site: Site) -> _Entry:
 
     indices = np.ndindex(site.layers) if site.layers else ()
     return entry(None, 1, tuple(entry(each, math.prod(site.layers), ()) for each in indices))
-
-
-def _named(tallies: Array) -> dict[str, Statistics]:
-    """From one recipe's tallies [pass, place, n], each array that was rounded or computed."""
-    figures, is_measured = Figures.of(tallies), Tally.of(tallies).compared > 0
-    snr_db, saturated = figures.snr_db.tolist(), figures.saturated.tolist()
-
-    def of_result(stage: int) -> Statistics:
-        if not is_measured[stage, FROM_SUMS]:
-            return Statistics(snr_db[stage][RESULT])
-        return Statistics(
-            snr_db[stage][RESULT],
-            operands_snr_db=snr_db[stage][FROM_OPERANDS],
-            sums_snr_db=snr_db[stage][FROM_SUMS],
-            overflowed=saturated[stage][FROM_SUMS],
-        )
-
-    def of_operand(stage: int, place: int) -> Statistics:
-        flushed = float(figures.flushed[stage, place])
-        return Statistics(snr_db[stage][place], saturated[stage][place], flushed)
-
-    return {
-        name: of_result(stage) if place == RESULT else of_operand(stage, place)
-        for stage, names in enumerate(ARRAYS)
-        for place, name in enumerate(names)
-        if is_measured[stage, place]
-    }
 
 
 def _by_name(recipes: Sequence[Recipe | str]) -> dict[str, Recipe]:

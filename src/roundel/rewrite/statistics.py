@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -170,8 +170,11 @@ class StepStatistics:
             yield dataclasses.replace(host, tallies=host.tallies[index], first=host.first[index])
 
     def by_pass(self, figure: str) -> Float[np.ndarray, "layer 3"]:
-        """The worst of each pass's arrays."""
-        figures = Figures.of(self._on_host().tallies)
+        """The worst of each pass's arrays. A backward pass's range is that of its gradients."""
+        tallies = np.array(self._on_host().tallies)
+        if figure in ("amax", "rms"):  # The weight and the input would hide them.
+            tallies[:, 1:, 1] = 0
+        figures = Figures.of(cast(Array, tallies))
         badness = figures.badness(figure)
         places = np.where(np.isnan(badness), -np.inf, badness.clip(np.finfo("f").min)).argmax(-1)
         return np.take_along_axis(getattr(figures, figure), places[..., None], -1)[..., 0]

@@ -7,7 +7,6 @@ import os
 import hypothesis
 import jax
 import pytest
-from jax.experimental.compilation_cache import compilation_cache
 
 os.environ.setdefault("MPLBACKEND", "agg")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Torch's idle threads spin, and tensors are tiny.
@@ -39,14 +38,6 @@ collect_ignore_glob = [] if importlib.util.find_spec("torch") else NEED_TORCH
 # These check bits that code generation could change. So do tests marked "optimized".
 OPTIMIZED = ("tests/arrays/", "tests/ops/")
 USERS_FLAGS = os.environ.get("XLA_FLAGS", "")
-
-
-@pytest.fixture(scope="session", autouse=True)
-def compile_equal_programs_once(tmp_path_factory):
-    """`jit` compiles each new function, even if it is like an old one. The folder starts empty."""
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("programs")))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
-    compilation_cache.reset_cache()  # Importing the tests compiled something without it.
 
 
 def is_optimized(item):

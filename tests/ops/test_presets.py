@@ -237,3 +237,11 @@ def test_a_name_gives_every_pass_and_phase_its_accumulator():
     recipes = [recipe for rules in phases.recipes for _, recipe in rules.pairs]
     assert {str(recipe) for recipe in recipes} == {"hbfp4@h100", "hbfp6@h100"}
     assert {str(each.accumulator) for recipe in recipes for each in recipe.passes} == {"h100"}
+
+
+@pytest.mark.parametrize("format", ["nvfp4-channel", rd.NVFP4(None), "int8", "mxfp4"])
+def test_an_accumulator_gets_every_level_of_scales(format):
+    x, w = uneven(0, 3, 8), normal(1, 8, 4)
+    recipe = rd.Recipe(rd.Pass(format, format, accumulator=rd.Accumulator()))
+    want = rd.quantize(x, format) @ rd.quantize(w, format, axis=0)
+    assert_products([rd.dot_general(x, w, MATMUL, recipe=recipe)], [want])

@@ -1,5 +1,7 @@
 """Attention's operands have the same names and the same rounding, however it is spelled."""
 
+import re
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -182,3 +184,27 @@ def test_learned_rounding_follows_rules_for_operands():
     )
     error = jnp.mean((jax.jit(rd.quantize_matmuls(block, rules))(learned, x) - targets) ** 2)
     assert float(history.final_score) == pytest.approx(float(error), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "more"),
+    [
+        ("attention*", []),
+        (re.compile("attention.*k"), []),
+        ("attention_key, attention/v", ["attention/{p,v}"]),
+    ],
+)
+def test_a_pattern_that_matches_a_weight_means_no_operand(pattern, more):
+    weights = dict.fromkeys(["attention_key", "query", "value"], normal(0, 4, 4))
+    assert recipes(weights, [(pattern, "fp8"), ("*", None)]) == ["attention_key", *more]
+
+
+def test_a_weights_only_recipe_with_an_accumulator_rounds_no_keys():
+    def model(p, x):
+        return x @ p["w"], x @ x.T, jax.nn.softmax(x @ x.T) @ x
+
+    recipe = rd.Recipe.weights_only("fixed16.0").with_accumulator(rd.Accumulator())
+    w = normal(0, 4, 4)
+    assert_close(
+        jax.jit(rd.quantize_matmuls(model, recipe))({"w": w}, X), model({"w": w.round()}, X)
+    )

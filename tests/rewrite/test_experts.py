@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from contextlib import nullcontext
 
 import hypothesis
 import jax
@@ -225,3 +226,71 @@ def test_the_report_measures_a_ragged_dot_in_a_scan():
     assert row.flops == 2 * 2 * 5 * 4 * 4
     # Steps of 1/8 leave an error of 1/8 / √12 on weights of size 1: 28.9 dB.
     assert row.statistics["input_grad/weight"].snr_db == pytest.approx(28.9, abs=1.5)
+
+
+def by_mean(x, *, key, axis):
+    return jnp.sign(x) * jnp.abs(x).mean(axis, keepdims=True)
+
+
+def dithered_in_eights(x, *, key, axis):
+    return jnp.floor(x.reshape(-1, 8) + jax.random.uniform(key, (x.size // 8, 8))).reshape(x.shape)
+
+
+@pytest.mark.parametrize(
+    ("forward", "weight_grad", "is_refused"),
+    [
+        (rd.Pass("ternary", None), None, True),
+        (rd.Pass(by_mean, "ternary"), by_mean, True),
+        (rd.Pass(by_mean, "ternary"), dithered_in_eights, False),
+    ],
+)
+def test_a_mean_over_a_ragged_dot_s_tokens_is_refused(forward, weight_grad, is_refused):
+    recipe = rd.Recipe(forward, weight_grad=rd.Pass(weight_grad, "reuse"))
+    quantized = rd.quantize_matmuls(lambda w, x: ragged(w, x, np.array([1, 1, 6])), recipe)
+
+    def sharded(w, x):
+        keyed = functools.partial(quantized, rounding_key=jax.random.key(0))
+        return jax.shard_map(keyed, in_specs=jax.P(), out_specs=jax.P())(w, x)
+
+    refusal = pytest.raises(ValueError, match="as in a mean over them")
+    with jax.set_mesh(jax.make_mesh((2,), ("data",))), refusal if is_refused else nullcontext():
+        assert jax.eval_shape(sharded, W, normal(0, 8, 4)).shape == (8, 6)
+
+
+def test_shards_that_route_differently_agree_on_each_expert_s_amax():
+    specs = jax.P(), jax.P("data"), jax.P("data")
+
+    def loss(*args):
+        return jax.shard_map(ragged, in_specs=specs, out_specs=specs[1])(*args).sum()
+
+    x, sizes = np.float32([1, 2, 3, 40, 50, 60]).repeat(4).reshape(6, 4), np.r_[1, 1, 1, 2, 1, 0]
+    with jax.set_mesh(jax.make_mesh((2,), ("data",))):
+        args = jax.device_put((W, x, sizes), specs)
+        state = rd.init_quantizers(loss, "fp8-delayed")(*args)
+        quantized = rd.quantize_matmuls(loss, "fp8-delayed")
+        step = jax.grad(lambda state, args: quantized(*args, quantizer_state=state))
+        state = jax.jit(lambda state, args: state.update(step(state, args)))(state, args)
+    np.testing.assert_array_equal(state.sites["params"]["input:amax1024"].scale, [50, 60, 3])
+
+
+@pytest.mark.parametrize("chosen", [np.array([2, 0, 0, 1, 1]), np.array(1)])
+def test_matrices_that_data_picks_are_stacked_and_cannot_learn_steps(chosen):
+    def picking(p, x, chosen):
+        return x[:, None] @ (2 * p["w"][chosen])
+
+    assert rd.stacked_axes(picking, {"w": W}, X[0], chosen) == {"w": (0,)}
+    with pytest.raises(ValueError, match="picks w from a stack by its data"):
+        rd.init_quantizers(picking, "lsq4")({"w": W}, X[0], chosen)
+
+
+def test_stacked_kernels_of_one_convolution_are_refused():
+    def convolve(w, x):
+        return lax.conv(x, w, (1,), "SAME")
+
+    def shape_under(fn):
+        quantized = rd.quantize_matmuls(fn, "fp8", stacked={"*": 0})
+        return jax.eval_shape(quantized, normal(0, 2, 3, 5, 2), X).shape
+
+    assert shape_under(lambda w, x: lax.map(lambda one: convolve(one, x), w)) == (2, 3, 3, 4)
+    with pytest.raises(ValueError, match="One convolution takes all"):
+        shape_under(jax.vmap(convolve, (0, None)))

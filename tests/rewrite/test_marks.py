@@ -7,6 +7,7 @@ import pytest
 from jax.ad_checkpoint import checkpoint_name
 
 import roundel as rd
+from roundel.arrays.quantize import as_quantizer
 from tests.rewrite.reference import RECIPE, assert_close, matmul, normal, value_and_grads
 from tests.rewrite.test_patterns import scan
 
@@ -85,3 +86,34 @@ def test_a_marked_value_has_state_and_statistics():
     assert found.amax[0] == pytest.approx(abs(X + X @ STACK[0]).max())
     np.testing.assert_array_equal(memory.scale, found.amax)
     assert (found.snr_db < 50).all()
+
+
+def marked(x):
+    return checkpoint_name(x, "value")
+
+
+@pytest.mark.parametrize("gradient", ["masked", "fixed8.1"])
+def test_a_gradient_that_the_function_makes_itself_cannot_be_rounded(gradient):
+    custom = jax.custom_jvp(marked)
+    custom.defjvps(lambda tangent, *_: tangent)
+    for fn in jax.grad(lambda x: jax.jit(marked)(x).sum()), custom:
+        jax.eval_shape(rd.quantize_matmuls(fn, [("value", "fixed8.1")]), X)
+        rules = [("value", rd.Quantizer("fixed8.1", gradient=gradient))]
+        with pytest.raises(ValueError, match="makes the gradient of value"):
+            rd.quantize_matmuls(fn, rules)(X)
+
+
+class Halving(rd.Quantizer):
+    def snap(self, x, key, state=None):
+        return super().snap(x, key)[0], jnp.full([1] * x.ndim, 0.5)
+
+
+def test_a_marked_value_keeps_a_quantizer_s_own_rounding_and_axis():
+    def centred(x, *, key, axis):
+        return x - x.mean(axis, keepdims=True)
+
+    for quantizer, want in [
+        (Halving("fixed8.0", gradient="fixed8.1"), np.round(X) / 2),
+        (as_quantizer(centred).along(0), X - X.mean(0)),
+    ]:
+        assert_close(rd.quantize_matmuls(marked, [("value", quantizer)])(X), want)

@@ -163,14 +163,15 @@ def test_the_state_is_checkpointed_whole(trained, tmp_path):
         jax.tree.map(np.testing.assert_array_equal, restored, state)
 
 
-@pytest.mark.parametrize("manual", [False, True])
+@pytest.mark.parametrize("manual", [None, "checked", "unchecked"])
 def test_the_amax_is_that_of_all_devices(manual):
     mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Explicit,))
 
     def layer(params, x):
         if not manual:
             return (x @ params["w"]).sum()
-        product = jax.shard_map(jnp.dot, in_specs=(jax.P("data"), jax.P()), out_specs=jax.P("data"))
+        specs = {"in_specs": (jax.P("data"), jax.P()), "out_specs": jax.P("data")}
+        product = jax.shard_map(jnp.dot, **specs, check_vma=manual == "checked")
         return product(x, params["w"]).sum()
 
     params, x = {"w": normal(0, 8, 3)}, normal(1, 4, 8) * np.float32([[1], [1], [50], [50]])
@@ -179,6 +180,31 @@ def test_the_amax_is_that_of_all_devices(manual):
         state = rd.init_quantizers(layer, "fp8-delayed")(params, spread)
         state = state.update(stepper(layer, "fp8-delayed")(params, state, spread)[1][1])
     assert state.sites["w"]["input:amax1024"].scale == np.abs(x).max()
+
+
+def test_shard_map_around_the_step_gives_the_state_of_one_device():
+    params, x = {"w": normal(0, 8, 3)}, normal(1, 4, 8) * np.float32([[1], [1], [50], [50]])
+    args = params, rd.init_quantizers(weighted, MIXED)(params, x, x[:, :3]), x, x[:, :3]
+    step = stepper(weighted, MIXED)
+
+    def advanced(params, state, *batch):
+        seen = step(params, state, *batch)[1][1]
+        return state.update(seen, optax.tree.scale(-1e-4, seen.learned))
+
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
+    specs = jax.P(), jax.P(), jax.P("data"), jax.P("data")
+    got = jax.jit(jax.shard_map(advanced, mesh=mesh, in_specs=specs, out_specs=jax.P()))(*args)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-5), got, jax.jit(advanced)(*args))
+
+
+def test_steps_that_a_later_phase_learns_start_from_the_weights_of_that_time():
+    phases, w = rd.Phases({0: None, 1: "lsq4"}), normal(0, 8, 3)
+    batch = normal(1, 4, 8), normal(2, 4, 3)
+    state, step = rd.init_quantizers(weighted, phases)({"w": w}, *batch), stepper(weighted, phases)
+    for size in 1, 3:
+        seen = step({"w": size * w}, state, *batch)[1][1]
+        state = state.update(seen, optax.tree.zeros_like(seen.learned))
+    np.testing.assert_allclose(state.learned["w"]["weight:lsq4"][0], 3 * abs(w).max(0) / 7, 1e-6)
 
 
 def test_phases_change_the_recipe_at_their_steps_in_one_program():
@@ -234,6 +260,7 @@ def test_a_missing_or_foreign_state_is_refused():
         (lambda: rd.Phases({0: "fp8", 9: None, 3: "int8"}), "after the one before"),
         (lambda: rd.Phases({0: "fp8", 1.5: None}), "below 1.0"),
         (lambda: rd.Phases({0: "fp8", 9: None, 0.5: "int8"}).first_steps(10), "after the one"),
+        (lambda: rd.Phases.boosted(last=0), "above 0"),
         (lambda: rd.init_quantizers(weighted, "hbfp4-boosted"), "total_steps"),
         (lambda: rd.quantize_matmuls(weighted, [("*", "hbfp4-boosted")]), "no single recipe"),
         (lambda: rd.Delayed("mxfp8"), "bare element"),

@@ -98,6 +98,12 @@ class Quantizer:
         object.__setattr__(moved, "axis", hashable_axis(axis))
         return moved
 
+    def straight(self) -> Self:
+        """The same quantizer, with a gradient that passes as it is."""
+        changed = copy.copy(self)
+        object.__setattr__(changed, "gradient", "straight")
+        return changed
+
     def __call__(self, x: ArrayLike, key: Any = None) -> Array:
         random = self.needs_key or (self.takes_key and key is not None)
         return _quantize(self, grid.checked_array(x), grid.checked_key(key, random))

@@ -25,6 +25,8 @@ class OperandAxes(NamedTuple):
     """Every axis that one entry of the result depends on in full: a "channel"."""
     joins_runs: bool = False
     """Whether a rotation may read all of `runs` as one axis."""
+    given: Axis | None = None
+    """Where the user has put the blocks, for a value that is no operand of a real product."""
 
     def axis_for(self, format: Format) -> Axis:
         block = format.block if isinstance(format, ScaledFormat) else None

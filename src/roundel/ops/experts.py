@@ -73,6 +73,13 @@ class Experts:
         labels = (self.lhs, self.rhs)[side]
         return [axis for axis, label in enumerate(labels) if label in self._labels]
 
+    @property
+    def token_axes(self) -> list[int | None]:
+        """The ragged axis in one expert's lhs, rhs and result, where they have it."""
+        one = functools.reduce(Experts._without, self._labels, self)
+        arrays = one.lhs, one.rhs, one.output
+        return [own.index(self.ragged) if self.ragged in own else None for own in arrays]
+
     def shapes_of_one(self, *shapes: tuple[int, ...]) -> list[tuple[int, ...]]:
         """Of one expert's lhs and rhs, if it had all the tokens."""
         return [

@@ -233,4 +233,4 @@ def _bare(units: Units, elements: Array) -> Copy:
     if not has_outer_scale(units.format):
         return Copy(codes, block_scale=units.out_of(ones))
     inner, scale = split_outer_scale(units.format, units.blocking, ones, units.scales)
-    return Copy(codes, scale, None if units.format.block in (None, "channel") else inner)
+    return Copy(codes, scale, None if units.scales.tensor is None else inner)

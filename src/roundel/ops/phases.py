@@ -47,8 +47,10 @@ class Phases:
 
     @classmethod
     def boosted(cls, tile: int = 8, last: float = 0.01) -> "Phases":
-        """Accuracy Boosters: HBFP4, but HBFP6 in the first and the
-        last layer, and everywhere in the `last` share of the run. A tile of 8 is a block of 64."""
+        """Accuracy Boosters: HBFP4, but HBFP6 in the first and the last layer, and everywhere in
+        the `last` share of the run. A tile of 8 is a block of 64."""
+        if not 0 < last < 1:
+            raise ValueError(f"last is a share of the run, above 0 and below 1, not {last!r}.")
         narrow, wide = Recipe.hbfp(3, tile), Recipe.hbfp(5, tile)
         return cls({0: [("@first", wide), ("@last", wide), ("*", narrow)], 1 - last: wide})
 

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from roundel.arrays.blocking import Axis
 from roundel.arrays.quantize import Quantizer
 from roundel.arrays.sharding import Layouts
-from roundel.ops.bilinear import Bilinear
+from roundel.ops.bilinear import Bilinear, OperandAxes
 from roundel.ops.operands import (
     Form,
     Use,
@@ -47,12 +48,18 @@ def placed(operation: Bilinear, stage: int, spec: Pass) -> list[Use]:
     for side, axes in enumerate(operation.axes(stage, bool(spec.hadamard))):
         operand, quantizer = (spec.left, spec.right)[side], None
         if isinstance(operand, Quantizer):
-            blocks = axes.axis_for(operand.grid_format)
-            spanned = {"blocks": blocks, "runs": axes.runs, "channel": axes.summed}
-            quantizer = operand.along(spanned[operand.spans])
+            quantizer = operand.along(_axis_of(operand, axes))
         use = Use(quantizer, spec.hadamard, axes.runs, stream=2 * stage + side)
         uses.append(use._replace(fresh_signs=spec.fresh_signs, joins_runs=axes.joins_runs))
     return uses
+
+
+def _axis_of(quantizer: Quantizer, axes: OperandAxes) -> Axis:
+    if quantizer.spans == "channel":
+        return axes.summed
+    if axes.given is not None:
+        return axes.given
+    return axes.runs if quantizer.spans == "runs" else axes.axis_for(quantizer.grid_format)
 
 
 class ProductPlan(NamedTuple):

@@ -4,7 +4,8 @@ import abc
 import dataclasses
 import functools
 import math
-from typing import NamedTuple
+from collections.abc import Hashable
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,7 @@ from roundel.formats.names import FormatLike
 from roundel.formats.scaled import ScaledFormat
 from roundel.rounding import Rounding, nearest
 
+MeshAxes: TypeAlias = tuple[Hashable, ...]
 _LEAST_STEP = 1e-5
 
 
@@ -77,6 +79,28 @@ def _pooled(axes: tuple[tuple[int, int], ...], _: None, cotangent: Memory) -> tu
 
 
 repeated.defvjp(lambda axes, memory: (repeated(axes, memory), None), _pooled)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def on_shards(axes: MeshAxes, unchecked: MeshAxes, memory: Memory) -> Memory:
+    """A copy for each shard along some mesh axes. The largest amax comes back.
+
+    Along `unchecked` axes, `shard_map` does not track what varies, and adds up the cotangents.
+    """
+    return lax.pcast(memory, axes, to="varying") if axes else memory
+
+
+def _of_all_shards(
+    axes: MeshAxes, unchecked: MeshAxes, _: None, cotangent: Memory
+) -> tuple[Memory]:
+    def largest(x: Array) -> Array:
+        return exact.from_bits(lax.pmax(exact.to_bits(x), (*axes, *unchecked)))
+
+    summed: Memory = lax.psum(cotangent, axes)
+    return (summed._replace(seen=largest(cotangent.seen), visits=largest(cotangent.visits)),)
+
+
+on_shards.defvjp(lambda *args: (on_shards(*args), None), _of_all_shards)
 
 
 class StatefulQuantizer(Quantizer, abc.ABC):
@@ -145,11 +169,7 @@ class Delayed(StatefulQuantizer):
         return Memory(jnp.zeros(()), jnp.zeros(self.history), jnp.zeros(()), jnp.zeros(()))
 
     def observe(self, x: Array) -> Array:
-        amax = _amax(x.reshape(-1), (0,))[0]
-        if shards := tuple(jax.typeof(x).manual_axis_type.varying):
-            largest = lax.pmax(exact.to_bits(amax), shards)
-            return lax.pcast(exact.from_bits(largest), shards, to="varying")
-        return amax
+        return _amax(x.reshape(-1), (0,))[0]
 
     def snap(self, x: Array, key: Array | None, state: object = None) -> tuple[grid.Snapped, Array]:
         amax, largest = self.recalled(state).scale, self.format.max  # type: ignore[attr-defined]

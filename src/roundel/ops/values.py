@@ -8,7 +8,6 @@ from jaxtyping import Array
 
 from roundel.arrays.blocking import Axis
 from roundel.arrays.quantize import Quantizer
-from roundel.formats.base import Format
 from roundel.ops.bilinear import WEIGHT_GRAD, OperandAxes
 from roundel.ops.dot import Dot
 from roundel.ops.recipe import Pass, Recipe
@@ -27,10 +26,16 @@ class ForValue(Recipe):
         if isinstance(quantizer.gradient, Quantizer):
             if quantizer.gradient.axis != axis:
                 raise ValueError("In a rule, a quantizer and its gradient's must have one axis.")
-            forward = Quantizer(quantizer.format, quantizer.rounding)
+            forward = forward.straight()
             backward = quantizer.gradient.along(-1)
         name = str(quantizer.format) if quantizer.is_plain else type(quantizer).__name__
         return cls(Pass(forward, forward), Pass(backward, "reuse"), name=name, axis=axis)
+
+    @property
+    def is_straight(self) -> bool:
+        """Whether the value's gradient passes as it is."""
+        is_masked = any(quantizer.gradient == "masked" for quantizer in self.quantizers)
+        return not is_masked and self.input_grad.left is None
 
     def times_one(self) -> "ForValue":
         """As the recipe of an `Identity`."""
@@ -49,13 +54,8 @@ class Identity(Dot):
         return cls(tuple(range(rank)), (), tuple(range(rank)))
 
     def axes(self, stage: int, rotated: bool) -> tuple[OperandAxes, OperandAxes]:
-        axis, last = self.axis, self.input[-1:]
-
-        class Given(OperandAxes):
-            def axis_for(self, format: Format) -> Axis:
-                return axis
-
-        return Given((), last, last, last), OperandAxes((), (), (), ())
+        last = self.input[-1:]
+        return OperandAxes((), last, last, last, given=self.axis), OperandAxes((), (), (), ())
 
     def compute(self, stage: int, left: Array, right: Array) -> Array:
         return (

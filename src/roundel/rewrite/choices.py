@@ -18,8 +18,8 @@ from roundel.ops.values import ForValue
 from roundel.rewrite import operand_rules, patterns
 from roundel.rewrite.equations import is_quantized_already
 from roundel.rewrite.plan import closure_sites
+from roundel.rewrite.refusals import quantizes_only_weights, rounds_only_weights
 from roundel.rewrite.refusals import refusal as refusal
-from roundel.rewrite.refusals import rounds_only_weights
 from roundel.rewrite.sites import Site
 from roundel.rewrite.tracing import Traced
 from roundel.rules import Pattern, Rules, as_rules, shadowed_error, uncovered_error
@@ -206,9 +206,8 @@ def _decision(rules: Rules[Recipe | None], site: Site, winners: np.ndarray) -> D
         return adapt(recipes[0], site)
     # Keys and values stand where weights do, but only a rule that names them says they are.
     for side, recipe in enumerate(recipes):
-        is_for_weights = recipe is not None and (recipe.needs_weight or rounds_only_weights(recipe))
-        if is_for_weights and not (named[side] or site.weight):
-            recipes[side] = None
+        if recipe is not None and not (named[side] or site.weight):
+            recipes[side] = _with_no_weight(recipe)
     return adapt(operand_rules.joined(site, *recipes), site, as_weight=True)
 
 
@@ -229,6 +228,12 @@ def _for_mark(mark: Site, recipe: Recipe | None) -> Decision:
         )
     if mark.obstacle:
         raise ValueError(f"{mark.label} is {mark.obstacle}, which cannot be quantized.")
+    if mark.has_own_gradient and not recipe.is_straight:
+        raise ValueError(
+            f"The function makes the gradient of {mark.label} itself, by jax.grad or a custom "
+            "rule, so its quantizer could not round or mask that. Take the gradient outside "
+            "quantize_matmuls, or leave the quantizer's gradient straight."
+        )
     return Decision(recipe.times_one(), recipe.name, True)
 
 
@@ -246,7 +251,7 @@ def adapt(recipe: Recipe | None, site: Site, as_weight: bool = False) -> Decisio
         return Decision(None, codes, True)
     if recipe is None:
         return Decision(None, "float: by rule", False)
-    if (recipe.needs_weight or rounds_only_weights(recipe)) and not (site.weight or as_weight):
+    if not (site.weight or as_weight) and (recipe := _with_no_weight(recipe)) is None:
         return Decision(None, "float: no weight", False)
     if reason := refusal(recipe, site):
         raise ValueError(
@@ -256,6 +261,15 @@ def adapt(recipe: Recipe | None, site: Site, as_weight: bool = False) -> Decisio
     if site.stored:
         return Decision(_keeping_the_weight(recipe), f"{recipe}, {codes}", True)
     return Decision(recipe, str(recipe), True)
+
+
+def _with_no_weight(recipe: Recipe) -> Recipe | None:
+    """What is left of a recipe at a product of two activations."""
+    if recipe.needs_weight or rounds_only_weights(recipe):
+        return None
+    if recipe.quantizers and quantizes_only_weights(recipe):
+        return dataclasses.replace(_keeping_the_weight(recipe), name=f"the sums of {recipe}")
+    return recipe
 
 
 def _keeping_the_weight(recipe: Recipe) -> Recipe:

@@ -91,11 +91,7 @@ def _count_weights(site: "Site", lhs: Array, sizes: Array | None) -> Array:
     if site.split.ragged is None or sizes is None:
         return jnp.ones((3, 3))
     filled = ragged.filled_share(sizes, lhs.shape[site.split.lhs.index(site.split.ragged)])
-    forward = (site.origin or site).split
-    assert forward is not None
-    sides = (forward.lhs, forward.rhs)
-    input, weight = (forward.ragged in labels for labels in (site.origin or site).ordered(sides))
-    output = forward.ragged in forward.output
+    input, weight, output = (axis is not None for axis in (site.origin or site).token_axes)
     has_tokens = np.zeros((3, 3), bool)
     has_tokens[FORWARD] = input, weight, output
     has_tokens[INPUT_GRAD] = output, weight, input

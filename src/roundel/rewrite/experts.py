@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from jax.extend import core
-from jax.extend.core.primitives import dot_general_p
+from jax.extend.core.primitives import conv_general_dilated_p, dot_general_p
 
 from roundel.ops.bilinear import FORWARD, INPUT_GRAD
 from roundel.ops.experts import Experts
@@ -57,6 +57,8 @@ def split_of(
     if is_ragged(eqn):
         numbers = eqn.params["ragged_dot_dimension_numbers"]
         return Experts.of_ragged_dot(ranks[0], ranks[1], ranks[2], numbers)
+    if eqn.primitive is conv_general_dilated_p and given and site.stage == FORWARD:
+        _refuse_stacked_kernels(site, given)
     if eqn.primitive is not dot_general_p or not site.weight or (site.origin or site).roles:
         return None
     dot = Experts.of_dot(ranks[0], ranks[1], dot_numbers(eqn))
@@ -72,6 +74,15 @@ def split_of(
 def leaf_axes(site: Site, view: View) -> set[int]:
     """The axes of a leaf along which a forward site has experts."""
     return set() if site.split is None else view.touched(site.split.axes_of(site.weight_side))
+
+
+def _refuse_stacked_kernels(site: Site, given: Mapping[str, Sequence[int]]) -> None:
+    for view in site.weight:
+        if view.touched(range(len(view.axes))) & set(given[view.name]):
+            raise ValueError(
+                f"One convolution takes all that {view.name} stacks, as under vmap, so their "
+                f"scales cannot be kept apart. Use lax.map, or put {view.name!r}: () in stacked."
+            )
 
 
 def _given_axes(site: Site, given: Mapping[str, Sequence[int]]) -> list[int]:

@@ -15,6 +15,7 @@ from jaxtyping import Array
 
 from roundel.arrays import noise
 from roundel.ops.slots import Slot
+from roundel.ops.stateful import Memory, MeshAxes, on_shards
 from roundel.rewrite import probes
 from roundel.rewrite.custom_rules import call_with_rules
 from roundel.rewrite.equations import CUSTOM_CALLS, scan_counts
@@ -109,7 +110,7 @@ class Interpreter:
             key = self._site_key(step, lhs)
             if (slot := self.slots.get(step.number)) is None:
                 return [product(lhs, rhs, key)]
-            result = product(lhs, rhs, key, _varying_like(slot, lhs))
+            result = product(lhs, rhs, key, self._for_shard(slot, lhs))
             if slot.watcher:
                 result, note = result
                 self.notes[step.number] += lax.stop_gradient(note)
@@ -135,6 +136,26 @@ class Interpreter:
         for axis in sorted({*varying, *self.unchecked_axes}, key=str):
             key = noise.fold(key, lax.axis_index(axis))
         return key
+
+    def _for_shard(self, slot: Slot, operand: Array) -> Slot:
+        """Inside `shard_map`, each shard gives the slot its own cotangent.
+
+        Shards meet here and not in the product, where each goes through its own experts.
+        """
+
+        def missing(x: Array) -> MeshAxes:
+            wanted, held = (jax.typeof(each).manual_axis_type.varying for each in (operand, x))
+            return tuple(sorted(wanted - held, key=str))
+
+        def own_memory(memory: Memory) -> Memory:
+            axes, unchecked = missing(memory.seen), tuple(dict.fromkeys(self.unchecked_axes))
+            return on_shards(axes, unchecked, memory) if axes or unchecked else memory
+
+        def own_probe(probe: Array) -> Array:
+            return lax.pcast(probe, missing(probe), to="varying") if missing(probe) else probe
+
+        memories = {name: own_memory(memory) for name, memory in slot.memories.items()}
+        return Slot(memories, jax.tree.map(own_probe, slot.probe), slot.watcher)
 
     def _container(
         self, eqn: core.JaxprEqn, container: Container, args: list[Any]
@@ -252,17 +273,6 @@ class Interpreter:
 def bind(eqn: core.JaxprEqn, *args: Any) -> Sequence[Any]:
     results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
     return results if eqn.primitive.multiple_results else [results]
-
-
-def _varying_like(slot: Slot, operand: Array) -> Slot:
-    """Inside `shard_map`, each shard gives the slot its own cotangent, and those are summed."""
-    axes = jax.typeof(operand).manual_axis_type.varying
-
-    def varied(x: Array) -> Array:
-        missing = tuple(axes - jax.typeof(x).manual_axis_type.varying)
-        return lax.pcast(x, missing, to="varying") if missing else x
-
-    return jax.tree.map(varied, slot)
 
 
 def _where_running(running: Array, stepped: list[Any], carry: list[Any]) -> list[Any]:

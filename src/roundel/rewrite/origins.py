@@ -25,6 +25,8 @@ class View:
     axes: tuple[Axis, ...]
     stored: Format | None = None
     """The leaf's format, for as long as the value holds just what the leaf's codes stand for."""
+    picked: frozenset[int] = frozenset()
+    """The leaf's axes whose index comes from the data, as an expert's does from a router."""
 
     @classmethod
     def whole(cls, name: str, shape: tuple[int, ...], stored: Format | None) -> "View":
@@ -143,6 +145,9 @@ def _result(eqn: core.JaxprEqn, origins: Sequence[Origin], shape: tuple[int, ...
         return rearranged(first, lambda axes: _spread(dict(zip(places, axes, strict=True)), shape))
     if name == "rev":
         return first
+    if name in ("gather", "dynamic_slice") and join(origins[1:]) is Flow.ACTIVATION:
+        first = _picked(first, params["slice_sizes"])
+        origins = [first, *origins[1:]]
     if name == "gather":
         return _gather(params, first, shapes[0], shape)
     if name in _PARTS:
@@ -168,9 +173,17 @@ def _computed(
     lost: tuple[Axis, ...] = (None,) * len(shape)
     return tuple(
         dict.fromkeys(
-            View(v.name, v.shape, v.axes if full and elementwise else lost) for v in views
+            dataclasses.replace(v, axes=v.axes if full and elementwise else lost, stored=None)
+            for v in views
         )
     )
+
+
+def _picked(stack: Origin, sizes: Sequence[int]) -> Origin:
+    """The stack, with a note of the axes from which a slice of these sizes takes one index."""
+    single = [axis for axis, size in enumerate(sizes) if size == 1]
+    views = (dataclasses.replace(v, picked=v.picked | v.touched(single)) for v in views_of(stack))
+    return tuple(views) or stack
 
 
 def _gather(params: Any, table: Origin, old: tuple[int, ...], shape: tuple[int, ...]) -> Origin:

@@ -25,6 +25,7 @@ class Context:
     repeats: int = 1
     earlier: tuple[Site, ...] = ()
     """In a custom backward rule, the sites of the forward rule."""
+    in_custom_function: bool = False
     loops: tuple[int, ...] = ()
     """The lengths of the enclosing scans, outermost first."""
     layer_loops: tuple[int, ...] = ()

@@ -6,7 +6,7 @@ In full, a pattern is `GLOB (KIND) #N@LAYERS`. A label has the same form, and so
 import collections
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -48,6 +48,7 @@ class Directory:
         self.sites: Sequence[Site] = ()
         self.marks: Sequence[Site] = ()
         self._taken: dict[Pattern, bool] = {}
+        self._left: dict[Pattern, list[Pattern]] = {}
         self.operand_scope = ATTENTION
         """Where a model's own weights are called "attention/k" or the like, "activations"."""
         self._ordinals: dict[int, int] = {}
@@ -107,6 +108,20 @@ class Directory:
             self._taken[pattern] = any(selects_any(pattern, site) for site in self.sites)
         return self._taken[pattern]
 
+    def left_for_operands(self, pattern: Pattern) -> list[Pattern]:
+        """A pattern, or those of its alternatives, that match no weight's path and no scope.
+
+        "attention/k*" may have been written for "attention/key/kernel", and must keep to that.
+        """
+
+        def is_free(part: Pattern) -> bool:
+            return not any(matches(part, name) for site in self.sites for name in site.names)
+
+        if pattern not in self._left:
+            parts = alternatives(pattern) if isinstance(pattern, str) else []
+            self._left[pattern] = [pattern] if is_free(pattern) else [*filter(is_free, parts)]
+        return self._left[pattern]
+
     @functools.cached_property
     def ends(self) -> dict[str, "Site"]:
         """The first and the last forward product with a weight."""
@@ -126,11 +141,13 @@ def selected(pattern: Pattern, site: "Site", name: str, role: str | None = None)
         return _end(str(pattern), site, name)
     if matches(pattern, name):  # Even if the name has an "@" or a "#" of its own.
         return np.ones(site.layers, bool)
-    names = [name]
     if role and not site.weight:
+        is_in_scope = matches(parts.name, name) or any(_operand_matches(parts.name, site, role))
         # A number counts the sites of one path, and attention's path holds its operands.
-        names = [] if parts.ordinal else [name, *_operand_names(parts.name, site, role)]
-    is_named = any(matches(parts.name, n) for n in names) or names_operand(pattern, site, role)
+        is_named = is_in_scope and not parts.ordinal
+    else:
+        is_named = matches(parts.name, name)
+    is_named = is_named or names_operand(pattern, site, role)
     has_kind = parts.kind in (None, _kind(site))
     if not (is_named and has_kind and parts.ordinal in (None, site.directory.ordinal(site))):
         return np.zeros(site.layers, bool)
@@ -153,8 +170,8 @@ def names_operand(pattern: Pattern, site: "Site", role: str | None) -> bool:
     name, site = _parse(pattern).name, site.origin or site
     if role is None or any(matches(name, own) for own in site.names):
         return False
-    operands = _operand_names(name, site, role)
-    return any(matches(name, n) and not matches(name, n.rpartition("/")[0]) for n in operands)
+    found = _operand_matches(name, site, role)
+    return any(not matches(part, operand.rpartition("/")[0]) for part, operand in found)
 
 
 def means_weight_by_mistake(pattern: Pattern, sites: Sequence["Site"]) -> bool:
@@ -200,12 +217,15 @@ def unmatched(pattern: Pattern, sites: Sequence["Site"]) -> ValueError:
     return unmatched_error(pattern, list(dict.fromkeys(names)))
 
 
-def _operand_names(pattern: Pattern, site: "Site", role: str) -> list[str]:
-    """The names that a pattern may see. It must spell the scope: a bare "k" means a weight."""
-    text = pattern if isinstance(pattern, str) else pattern.pattern
+def _operand_matches(pattern: Pattern, site: "Site", role: str) -> Iterator[tuple[Pattern, str]]:
+    """Each part of a pattern that matches a name of an operand, with that name."""
     own = ACTIVATIONS if site.weight else site.names[0]
-    scopes = {ACTIVATIONS, site.directory.operand_scope}
-    return [_operand_name(own, scope, role) for scope in scopes if scope in text]
+    for part in site.directory.left_for_operands(pattern):
+        text = part if isinstance(part, str) else part.pattern
+        for scope in {ACTIVATIONS, site.directory.operand_scope}:
+            # It must spell the scope: a bare "k" means a weight.
+            if scope in text and matches(part, operand := _operand_name(own, scope, role)):
+                yield part, operand
 
 
 def _operand_name(site_name: str, scope: str, role: str) -> str:

@@ -154,7 +154,11 @@ class Planner:
         used = {mark.number for mark in self.marks}
         known = (m.number for m in self.known_marks if m.names == names and m.number not in used)
         number = next(known, (_FIRST_MARK + self.spare + len(self.marks)) % 2**32)
-        self.marks.append(context.site(eqn, number, names))
+        is_in_grad = any(entry.name == "jvp" for entry in context.stack)
+        mark = context.site(eqn, number, names)
+        self.marks.append(
+            dataclasses.replace(mark, has_own_gradient=is_in_grad or context.in_custom_function)
+        )
         return self.marks[-1]
 
     def _scope(self, context: Context) -> str:
@@ -184,6 +188,8 @@ class Planner:
         if name == "shard_map":
             shards = math.prod(params["mesh"].shape[a] for a in params["newly_manual_axes"])
             context = dataclasses.replace(context, repeats=context.repeats * shards)
+        if name in CUSTOM_CALLS:
+            context = dataclasses.replace(context, in_custom_function=True)
         plan = self.plan(params.get("jaxpr") or params["call_jaxpr"], origins, context)
         return [plan], plan.results
 

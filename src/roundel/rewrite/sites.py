@@ -95,6 +95,8 @@ class Site:
     """In attention, what lhs and rhs are: "q" and "k", or "p" and "v", in either order."""
     has_two_weights: bool = False
     """Whether both operands come from `params`."""
+    has_own_gradient: bool = False
+    """Whether the function differentiates a marked value itself, or by a custom rule."""
     split: Experts | None = None
     """How it falls into one dot for each expert, if it holds several or is ragged."""
     group_sizes: Array | None = None
@@ -130,6 +132,13 @@ class Site:
     def experts(self) -> tuple[int, ...]:
         """How many experts lie along each of their axes. State has these axes after `loops`."""
         return self.split.counts(*map(shape_of, self.eqn.invars)) if self.split else ()
+
+    @property
+    def token_axes(self) -> tuple[int | None, ...]:
+        """A ragged dot's ragged axis in one expert's input, weight and result, if they have it."""
+        assert self.split is not None
+        *operands, result = self.split.token_axes
+        return (*self.ordered(operands), result)
 
     @functools.cached_property
     def one_expert(self) -> "Site":

@@ -51,7 +51,7 @@ def stacked_axes(
     uses = [(site, view) for site in plan.sites if site.stage == FORWARD for view in site.weight]
     others = shapes.keys() - {view.name for _, view in uses}
     for site, view in uses:
-        of_experts = experts.leaf_axes(site, view)
+        of_experts = experts.leaf_axes(site, view) | view.picked
         found[view.name] |= of_experts | view.dropped
         for name in others if of_experts else ():
             found[name] |= {a for a in of_experts if _is_bias(name, shapes[name], view, a)}

@@ -182,7 +182,15 @@ def _memories(site: Site, all_rules: Sequence[Rules[Recipe | None]]) -> dict[str
 
 
 def _check(quantizer: StatefulQuantizer, site: Site) -> None:
-    if isinstance(quantizer, LearnedStep) and site.repeats != math.prod(site.loops):
+    if not isinstance(quantizer, LearnedStep):
+        return
+    if quantizer.per_channel and any(view.picked for view in site.weight):
+        raise ValueError(
+            f"The model picks {site.path} from a stack by its data, so a learned step would belong "
+            "to no one matrix. Use jax.lax.ragged_dot or an einsum over all experts, or a recipe "
+            "with no learned steps."
+        )
+    if site.repeats != math.prod(site.loops):
         raise ValueError(
             f"The product at {site.path} is inside shard_map, where its shards would share learned "
             "steps. Put shard_map around quantize_matmuls, or shard with jit."

@@ -279,8 +279,20 @@ def test_matrices_that_data_picks_are_stacked_and_cannot_learn_steps(chosen):
         return x[:, None] @ (2 * p["w"][chosen])
 
     assert rd.stacked_axes(picking, {"w": W}, X[0], chosen) == {"w": (0,)}
-    with pytest.raises(ValueError, match="picks w from a stack by its data"):
+    with pytest.raises(ValueError, match="the data picks its matrices"):
         rd.init_quantizers(picking, "lsq4")({"w": W}, X[0], chosen)
+
+
+@pytest.mark.parametrize("stacked", [None, {"*": 0}])
+def test_a_matrix_that_is_repeated_for_the_batch_is_one_weight(stacked):
+    def repeated(stack, x):
+        return lax.map(lambda w: x @ jnp.broadcast_to(w, (3, 4, 6)), stack)
+
+    recipe = rd.Recipe(CROSSING.forward)
+    got = jax.jit(rd.quantize_matmuls(repeated, recipe, stacked=stacked))(W[:2], X)
+    assert_alike(got, jax.jit(lambda: jnp.stack([dot(X, w, recipe) for w in W[:2]]))())
+    with pytest.raises(ValueError, match="repeated for each batch entry"):
+        rd.init_quantizers(repeated, "lsq4")(W, X)
 
 
 def test_stacked_kernels_of_one_convolution_are_refused():

@@ -251,6 +251,13 @@ def test_a_missing_or_foreign_state_is_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             rd.quantize_matmuls(weighted, recipe)(*args, quantizer_state=state)
+    with pytest.raises(TypeError, match="not by the weights"):
+        other.update(args[0])
+
+
+def test_activations_have_no_channels_to_learn_steps_for():
+    with pytest.raises(ValueError, match="neither operand is a weight"):
+        rd.init_quantizers(lambda w, x: x @ w @ x.T, MIXED)(normal(0, 4, 4), normal(1, 3, 4))
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,9 @@ def split_of(
     else:
         labels = (dot.lhs, dot.rhs)[site.weight_side]
         axes = _found_axes(site, before) if given is None else _given_axes(site, given)
-        stacked = tuple(labels[axis] for axis in axes)
+        # As `vmap` does in a `cond`, a model may repeat one matrix for each batch entry.
+        repeating = site.weight[0].repeating(site.shapes[1])
+        stacked = tuple(labels[axis] for axis in axes if axis not in repeating)
     return dataclasses.replace(dot, stacked=stacked) if stacked else None
 
 

@@ -27,6 +27,8 @@ class View:
     """The leaf's format, for as long as the value holds just what the leaf's codes stand for."""
     picked: frozenset[int] = frozenset()
     """The leaf's axes whose index comes from the data, as an expert's does from a router."""
+    copies: int = 1
+    """How often broadcasting has repeated it."""
 
     @classmethod
     def whole(cls, name: str, shape: tuple[int, ...], stored: Format | None) -> "View":
@@ -66,6 +68,13 @@ class View:
             return set()
         long = {axis for axis, size in enumerate(self.shape) if size > 1}
         return long - self.touched(range(len(self.axes)))
+
+    def repeating(self, shape: Sequence[int]) -> list[int]:
+        """The axes along which a value of this shape only repeats the leaf."""
+        lost = [axis for axis, runs in enumerate(self.axes) if runs is None]
+        if math.prod(shape[axis] for axis in lost) == self.copies:
+            return lost
+        return [axis for axis in lost if shape[axis] == self.copies][:1]
 
     @property
     def is_matrix(self) -> bool:
@@ -141,8 +150,7 @@ def _result(eqn: core.JaxprEqn, origins: Sequence[Origin], shape: tuple[int, ...
         order = order or range(len(shapes[0]))
         return rearranged(first, lambda axes: _reshape([axes[a] for a in order], shape))
     if name == "broadcast_in_dim":
-        places = params["broadcast_dimensions"]
-        return rearranged(first, lambda axes: _spread(dict(zip(places, axes, strict=True)), shape))
+        return _broadcast(first, params["broadcast_dimensions"], shapes[0], shape)
     if name == "rev":
         return first
     if name in ("gather", "dynamic_slice") and join(origins[1:]) is Flow.ACTIVATION:
@@ -177,6 +185,15 @@ def _computed(
             for v in views
         )
     )
+
+
+def _broadcast(
+    origin: Origin, places: Sequence[int], old: Sequence[int], new: Sequence[int]
+) -> Origin:
+    spread = rearranged(origin, lambda axes: _spread(dict(zip(places, axes, strict=True)), new))
+    copies = math.prod(new) // max(math.prod(old), 1)
+    views = (dataclasses.replace(view, copies=view.copies * copies) for view in views_of(spread))
+    return tuple(views) or spread
 
 
 def _picked(stack: Origin, sizes: Sequence[int]) -> Origin:

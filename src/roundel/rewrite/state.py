@@ -61,6 +61,11 @@ class QuantizerState(NamedTuple):
           gradient: the loss's gradient by this state.
           updates: an optimizer's updates for `learned`, if there are learned steps.
         """
+        if jax.tree.structure(gradient) != jax.tree.structure(self):
+            raise TypeError(
+                "update takes the loss's gradient by this state, and not by the weights. "
+                "Differentiate by both, as in jax.grad(loss, (0, 1))(params, state)."
+            )
         if updates is None and self.learned:
             raise ValueError(
                 "This state has learned steps. Give `state.learned` and `gradient.learned` to an "
@@ -184,14 +189,24 @@ def _memories(site: Site, all_rules: Sequence[Rules[Recipe | None]]) -> dict[str
 def _check(quantizer: StatefulQuantizer, site: Site) -> None:
     if not isinstance(quantizer, LearnedStep):
         return
-    if quantizer.per_channel and any(view.picked for view in site.weight):
+    if quantizer.per_channel and (reason := _why_channels_vary(site)):
         raise ValueError(
-            f"The model picks {site.path} from a stack by its data, so a learned step would belong "
-            "to no one matrix. Use jax.lax.ragged_dot or an einsum over all experts, or a recipe "
-            "with no learned steps."
+            f"The product at {site.path} cannot learn a step for each channel, since {reason}. "
+            "Give it LearnedStep(bits, per_channel=False), or a rule with another recipe."
         )
     if site.repeats != math.prod(site.loops):
         raise ValueError(
             f"The product at {site.path} is inside shard_map, where its shards would share learned "
             "steps. Put shard_map around quantize_matmuls, or shard with jit."
         )
+
+
+def _why_channels_vary(site: Site) -> str | None:
+    """Why an index of the weight operand is not the same channel at every step, if it is not."""
+    if not site.weight:
+        return "neither operand is a weight"
+    if any(view.picked for view in site.weight):
+        return "the data picks its matrices from a stack (a ragged dot would not)"
+    if site.weight[0].repeating(site.shapes[1]):
+        return "its weight is repeated for each batch entry"
+    return None

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal, Self, TypeAlias
+from typing import Any, ClassVar, Literal, Self, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -158,7 +158,7 @@ class FunctionQuantizer(Quantizer):
         vars(self).update(settings, function=function)
 
     @property
-    def format(self) -> Format:  # type: ignore[override]
+    def format(self) -> Format:
         raise TypeError(f"{self} has no format, and so no codes. Give a format in its place.")
 
     @property
@@ -193,7 +193,7 @@ def as_quantizer(value: "QuantizerLike", rounding: Rounding = nearest) -> Quanti
         return value
     if callable(value) and not isinstance(value, type | Format):
         return FunctionQuantizer(value)
-    return Quantizer(value, rounding)
+    return Quantizer(cast(FormatLike, value), rounding)  # It refuses a class.
 
 
 QuantizerLike: TypeAlias = Quantizer | RoundingFunction | FormatLike

@@ -81,7 +81,7 @@ def as_phases(value: object) -> Phases | None:
 def with_accumulator(phases: Phases, accumulator: str) -> Phases:
     """Every recipe of every phase, with this accumulator."""
 
-    def summed(recipe: Recipe | str | None) -> Recipe | None:
+    def summed(recipe: Recipe | str | None) -> Recipe | str | None:
         return None if recipe is None else as_recipe(recipe).with_accumulator(accumulator)
 
     rules = (as_rules(each).map(summed) for each in phases.recipes)

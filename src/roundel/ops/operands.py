@@ -128,12 +128,12 @@ def copies(
     rounded = iter(_rounded(rounding, layouts, x, keys, slot) if rounding else ())
 
     def made(use: Use) -> Made:
-        given = use.rotated(x, keys) if slot.watcher or not use.quantizer else None
-        copy, saturated = next(rounded) if use.quantizer else (Copy(given), None)
+        copy, saturated = next(rounded) if use.quantizer else (Copy(use.rotated(x, keys)), None)
         observed, watched = {}, None
         if isinstance(use.quantizer, StatefulQuantizer):
             observed[use.memory_name] = use.quantizer.observe(use.rotated(x, keys))
         if slot.watcher:
+            given = use.rotated(x, keys) if use.quantizer else copy.codes
             values = copy.values if use.quantizer else None
             watched = slot.watcher.operand(*lax.stop_gradient((given, values, saturated)))
         return Made(copy, observed, watched)
@@ -156,7 +156,8 @@ def _mask_tangent(use: Use, primals: Any, tangents: Any) -> tuple[Array, Array]:
     saturated = use.quantizer.snap(rotated, use.key(keys), memory)[0].saturated
     tangent = jnp.where(saturated, 0, use.rotated(tangent, keys).astype(jnp.float32))
     if isinstance(use.quantizer, LearnedStep):
-        tangent += use.quantizer.slope(rotated, memory) * use.memory(slot_tangent).scale
+        of_step = slot_tangent.memories[use.memory_name].scale
+        tangent += use.quantizer.slope(rotated, slot.memories[use.memory_name]) * of_step
     if use.hadamard and use.runs:
         inverse = jax.linear_transpose(lambda x: use.rotated(x, keys), x.astype(jnp.float32))
         (tangent,) = inverse(tangent)
@@ -218,6 +219,8 @@ def _in_form(form: Form, snapped: grid.Snapped, format: Format, axis: Axis) -> C
         assert scales is not None
         return _bare(Units(format, blocking, scales), elements)
     if form == "factored" and has_outer_scale(format):
+        assert isinstance(format, ScaledFormat)
+        assert scales is not None
         codes, scale = split_outer_scale(format, blocking, elements, scales)
         # Zeros get the least scale, a power of two that a tangent could not be divided by.
         is_least = (jnp.abs(scale) < 2.0**-100) & (exact.to_bits(scale) & exact.MANTISSA_MASK == 0)

@@ -61,8 +61,8 @@ class Pass:
 
     @property
     def needs_key(self) -> bool:
-        parts = [*self.quantizers, *filter(None, [self.accumulator])]
-        return self.fresh_signs or any(part.needs_key for part in parts)
+        sums_at_random = self.accumulator is not None and self.accumulator.needs_key
+        return self.fresh_signs or sums_at_random or any(q.needs_key for q in self.quantizers)
 
     @property
     def is_exact(self) -> bool:

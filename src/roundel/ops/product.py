@@ -103,7 +103,8 @@ def _pass(
         result, overflowed = (
             summed_with_overflow(*given) if slot.watcher else (summed(*given), None)
         )
-    watched = slot.watcher and slot.watcher.result(*lax.stop_gradient((result, overflowed)))
+    watcher = slot.watcher
+    watched = watcher.result(*lax.stop_gradient((result, overflowed))) if watcher else None
     return result.astype(plan.dtypes[(2, 0, 1)[stage]]), watched
 
 

@@ -94,8 +94,10 @@ def run_under(
         return Interpreter(choose, key, slots=slots).noting(plan, *traced.values)
 
     phases = [functools.partial(run, rules) for rules in all_rules]
-    is_single = state is None or len(phases) == 1
-    results, notes = phases[0]() if is_single else lax.switch(state.phase, phases)
+    if state is None or len(phases) == 1:
+        results, notes = phases[0]()
+    else:
+        results, notes = lax.switch(state.phase, phases)
     return traced.finish(results), notes
 
 

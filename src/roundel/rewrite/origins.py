@@ -25,9 +25,9 @@ class View:
     axes: tuple[Axis, ...]
     stored: Format | None = None
     """The leaf's format, for as long as the value holds just what the leaf's codes stand for."""
-    picked: frozenset[int] = frozenset()
+    picked: frozenset[int] = dataclasses.field(default=frozenset(), compare=False)
     """The leaf's axes whose index comes from the data, as an expert's does from a router."""
-    copies: int = 1
+    copies: int = dataclasses.field(default=1, compare=False)
     """How often broadcasting has repeated it."""
 
     @classmethod

@@ -61,7 +61,7 @@ class QuantizerState(NamedTuple):
           gradient: the loss's gradient by this state.
           updates: an optimizer's updates for `learned`, if there are learned steps.
         """
-        if jax.tree.structure(gradient) != jax.tree.structure(self):
+        if not isinstance(gradient, QuantizerState):
             raise TypeError(
                 "update takes the loss's gradient by this state, and not by the weights. "
                 "Differentiate by both, as in jax.grad(loss, (0, 1))(params, state)."
@@ -121,10 +121,10 @@ def init_quantizers(
 
 
 def rules_by_phase(recipe_or_rules: choices.RecipeOrRules | Phases) -> list[Rules[Recipe | None]]:
-    phases = as_phases(recipe_or_rules)
-    return [
-        choices.recipe_rules(each) for each in (phases.recipes if phases else [recipe_or_rules])
-    ]
+    if phases := as_phases(recipe_or_rules):
+        return [choices.recipe_rules(each) for each in phases.recipes]
+    assert not isinstance(recipe_or_rules, Phases)
+    return [choices.recipe_rules(recipe_or_rules)]
 
 
 def slots_of(

@@ -17,7 +17,25 @@ from roundel.ops.operands import (
     can_be_narrow,
     stream_keys,
 )
-from roundel.ops.recipe import Pass, Recipe
+from roundel.ops.recipe import Operand, Pass, Recipe
+
+_EARLIER = {3: 1, 4: 2, 5: 0}
+"""A stream is one operand of one pass, numbered 2 * pass + side. These three can reuse those."""
+
+
+def operand_at(recipe: Recipe, stream: int) -> Operand:
+    spec = recipe.passes[stream // 2]
+    return spec.right if stream % 2 else spec.left
+
+
+def earlier(stream: int) -> int:
+    """The first stream that holds the same array."""
+    return _EARLIER.get(stream, stream)
+
+
+def maker(recipe: Recipe, stream: int) -> int:
+    """The stream whose copy this one multiplies: its own, unless it says "reuse"."""
+    return earlier(stream) if operand_at(recipe, stream) == "reuse" else stream
 
 
 def prepare(
@@ -73,34 +91,25 @@ class ProductPlan(NamedTuple):
 
     def uses(self, stage: int) -> list[Use | None]:
         """What a pass does to each of its operands; None where it reuses an earlier copy."""
-        forward, input_grad, _ = self.recipe.passes
-        spec = self.recipe.passes[stage]
-        operands = (spec.left, spec.right)
-        earlier = (operands, (None, forward.right), (input_grad.left, forward.left))[stage]
-        input, weight, cotangent = self.dtypes
-        dtypes = ((input, weight), (cotangent, weight), (cotangent, input))[stage]
-
-        def is_narrow(side: int) -> bool:
-            operand = earlier[side] if operands[side] == "reuse" else operands[side]
-            if isinstance(operand, Quantizer):
-                return can_be_narrow(operand)
-            return dtypes[side] == jnp.bfloat16 and not spec.hadamard
-
+        streams = 2 * stage, 2 * stage + 1
         # Beside a float32 operand, bare codes would gain nothing.
-        form: Form = "factored" if is_narrow(0) and is_narrow(1) else "values"
+        form: Form = "factored" if all(map(self._is_narrow, streams)) else "values"
         return [
-            None if x == "reuse" else use._replace(form="bare" if self._is_summed(use) else form)
-            for x, use in zip(operands, placed(self.operation, stage, spec), strict=True)
+            use._replace(form="bare" if self._is_summed(use.stream) else form)
+            if maker(self.recipe, use.stream) == use.stream
+            else None
+            for use in placed(self.operation, stage, self.recipe.passes[stage])
         ]
 
-    def _is_summed(self, use: Use) -> bool:
+    def _is_narrow(self, stream: int) -> bool:
+        """Whether the copy that this operand multiplies can be held in bfloat16."""
+        if isinstance(operand := operand_at(self.recipe, maker(self.recipe, stream)), Quantizer):
+            return can_be_narrow(operand)
+        input, weight, cotangent = self.dtypes
+        dtype = (input, weight, cotangent, weight, cotangent, input)[stream]
+        return dtype == jnp.bfloat16 and not self.recipe.passes[stream // 2].hadamard
+
+    def _is_summed(self, stream: int) -> bool:
         """Whether an accumulator gets this copy, in its own pass or in one that reuses it."""
-        forward, input_grad, weight_grad = passes = self.recipe.passes
-        later = {
-            0: (weight_grad, weight_grad.right),
-            1: (input_grad, input_grad.right),
-            2: (weight_grad, weight_grad.left),
-        }
-        reader, operand = later.get(use.stream, (forward, None))
-        readers = [passes[use.stream // 2], *([reader] if operand == "reuse" else [])]
-        return any(each.accumulator for each in readers)
+        readers = (each for each in range(6) if maker(self.recipe, each) == stream)
+        return any(self.recipe.passes[reader // 2].accumulator for reader in readers)

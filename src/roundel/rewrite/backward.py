@@ -16,7 +16,7 @@ from jaxtyping import Array
 
 from roundel.arrays import noise
 from roundel.ops.bilinear import FORWARD, INPUT_GRAD, WEIGHT_GRAD
-from roundel.ops.placing import prepare
+from roundel.ops.placing import earlier, operand_at, prepare
 from roundel.ops.recipe import Operand, Pass, Recipe
 from roundel.ops.slots import Slot
 from roundel.rewrite import probes
@@ -79,11 +79,8 @@ def restated(
             f"The function holds its own backward product at {site.path}, which {recipe} could "
             "not mask. Take the gradient outside quantize_matmuls, or give the site another recipe."
         )
-    firsts: tuple[Operand, Operand]
-    if site.stage == INPUT_GRAD:
-        spec, firsts = recipe.input_grad, (None, recipe.forward.right)
-    else:
-        spec, firsts = recipe.weight_grad, (recipe.input_grad.left, recipe.forward.left)
+    spec = recipe.passes[site.stage]
+    firsts = [operand_at(recipe, earlier(2 * site.stage + side)) for side in (0, 1)]
     operands = [lhs, rhs]
     fresh: list[Operand] = [None, None]
     sides = (site.cotangent_side, 1 - site.cotangent_side)

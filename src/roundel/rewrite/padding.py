@@ -14,7 +14,8 @@ import numpy as np
 from roundel.arrays.quantize import FunctionQuantizer, Quantizer
 from roundel.formats.elements import FixedPoint, Float
 from roundel.formats.scaled import ScaledFormat
-from roundel.ops.placing import placed
+from roundel.ops.bilinear import FORWARD, WEIGHT_GRAD
+from roundel.ops.placing import maker, placed
 from roundel.ops.recipe import Recipe
 from roundel.ops.stateful import LearnedStep, StatefulQuantizer
 from roundel.ops.unbiased import Eden, Headroom
@@ -31,22 +32,16 @@ class _Effect(NamedTuple):
 def harm(recipe: Recipe, site: Site) -> str | None:
     """How padding would change the numbers of a forward site, as the end of a sentence."""
     input, weight, result = zip(site.one_expert.shapes, site.token_axes, strict=True)
-    effects: list[list[_Effect]] = []
-    for stage, operands in enumerate([(input, weight), (result, weight), (result, input)]):
-        uses = placed(site.operation, stage, recipe.passes[stage])
-        effects.append([_effect(u.quantizer, *x) for u, x in zip(uses, operands, strict=True)])
-    if any(effect.moves_tokens for pair in effects for effect in pair):
+    arrays = input, weight, result, weight, result, input
+    uses = [use for i, spec in enumerate(recipe.passes) for use in placed(site.operation, i, spec)]
+    effects = [_effect(use.quantizer, *arrays[use.stream]) for use in uses]
+    if any(effect.moves_tokens for effect in effects):
         return (
             "and they would change how this recipe rounds the tokens, as in a mean over them. "
             "Take such scales for each token, or from a maximum."
         )
-    forward, input_grad, (cotangent, later_input) = effects
-    weight_grad = (
-        input_grad[0] if recipe.weight_grad.left == "reuse" else cotangent,
-        forward[0] if recipe.weight_grad.right == "reuse" else later_input,
-    )
-    sum_over_tokens = forward if site.token_axes[2] is None else weight_grad
-    if all(effect.moves_zeros for effect in sum_over_tokens):
+    summing = FORWARD if site.token_axes[-1] is None else WEIGHT_GRAD
+    if all(effects[maker(recipe, 2 * summing + side)].moves_zeros for side in (0, 1)):
         return (
             "and this recipe rounds zero to something else in both operands of a sum over tokens. "
             "Give one of them a format with a zero."

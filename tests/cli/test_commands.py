@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import pytest
@@ -14,7 +15,7 @@ import roundel as rd
 from roundel.cli import main
 from roundel.llm.settings import Settings
 from roundel.ops.names import PRESETS
-from roundel.train import results
+from roundel.train import loop, results
 from roundel.train.arms import Arm
 from roundel.train.checkpoints import Checkpoints
 from roundel.train.experiment import Experiment
@@ -47,8 +48,23 @@ def runs(folder):
     return {run.pop("format"): run for run in written["runs"]}
 
 
+class ThreeLeaves(Transformer):
+    """Rounding each leaf and its moments costs seconds to compile with optimizations."""
+
+    @nn.compact
+    def __call__(self, tokens):
+        return nn.Dense(256, name="head")(nn.Embed(256, 16, name="bytes")(tokens))
+
+
 @pytest.mark.optimized
 def test_train_reports_each_format_and_resumes_to_the_same_bits(roundel, tmp_path, monkeypatch):
+    small, compile, programs = functools.partial(Experiment, model=ThreeLeaves()), loop._compile, {}
+
+    def compile_once(experiment, arm, *rest):
+        return programs.setdefault(arm.name, compile(experiment, arm, *rest))
+
+    monkeypatch.setattr(train_command, "Experiment", small)
+    monkeypatch.setattr(loop, "_compile", compile_once)
     (tmp_path / "run.yaml").write_text(
         "n_epochs: 8\nbatch_per_epoch: 5\ninit_lr: 2e-2\nema_decay: .5"
     )
@@ -76,6 +92,7 @@ def test_train_reports_each_format_and_resumes_to_the_same_bits(roundel, tmp_pat
     monkeypatch.setattr(Checkpoints, "save", save_and_stop_once)
     assert "resumes" in roundel(line + "broken", 130)
     assert "another seed" in roundel(line + "broken --seed 1", 2)
+    programs.clear()  # A resumed run compiles its own.
     roundel(line + "broken")
     assert len(saved) == 16
     for name, run in runs(tmp_path / "broken").items():

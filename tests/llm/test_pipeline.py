@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 
 import chex
 import jax
@@ -14,6 +15,8 @@ from tests.llm import toy_model as toy
 
 FORMAT = "int3-g8"
 MODEL, TOKENS, HELD_OUT = toy.build(), toy.windows(64), toy.windows(64, seed=2)
+# Another function, so that it gets no program that was traced for one device.
+SPREAD = toy.build(functools.partial(toy.sequential))
 SOLVE = Settings(model_steps=0, precision="float32")
 ALL_STAGES = Settings(model_steps=48, precision="float32")
 
@@ -34,6 +37,12 @@ class Disk(dict):
         super().__setitem__(key, rd.load(self.path))
 
 
+@pytest.fixture
+def one_device(monkeypatch):
+    """Spreading batches costs compile time. The tests of resuming and of shares do spread them."""
+    monkeypatch.setattr(jax, "local_devices", lambda: jax.devices()[:1])
+
+
 def divergence(settings, format=FORMAT):
     weights = quantize_model(MODEL, TOKENS, None, format, settings).weights
     return float(toy.divergence(MODEL, weights, HELD_OUT))
@@ -44,7 +53,7 @@ def unbroken():
     return quantize_model(MODEL, FEW_TOKENS, HELD_OUT, FORMAT, FEW_STEPS)
 
 
-def test_each_stage_lowers_the_divergence_on_unseen_text():
+def test_each_stage_lowers_the_divergence_on_unseen_text(one_device):
     solved = divergence(SOLVE)
     assert solved < 0.7 * divergence(Settings.preset("nearest"))
     assert divergence(ALL_STAGES) < solved
@@ -74,6 +83,7 @@ def test_nearest_is_plain_encoding_and_needs_no_data():
 
 @pytest.mark.optimized
 def test_the_errors_are_those_of_the_returned_weights(unbroken):
+    assert not [note for note in unbroken.notes if note.startswith("Warning")]
     exact = ours = plain = MODEL.embed(HELD_OUT)
     run = jax.jit(toy.sequential)
     for name, (_, params, _) in MODEL.blocks.items():
@@ -105,7 +115,7 @@ def test_a_resumed_run_has_the_bits_of_an_unbroken_one(unbroken, tmp_path, room)
     assert done[-1] == pytest.approx(totals[0])
 
 
-def test_a_skipped_block_stays_and_the_next_is_tuned():
+def test_a_skipped_block_stays_and_the_next_is_tuned(one_device):
     rules = [("layers.0", None), ("*", FORMAT)]
     result = quantize_model(MODEL, TOKENS, HELD_OUT, rules, FEW_STEPS)
     assert {name.split("/")[0] for name in result.weights} == {"layers.1"}
@@ -113,7 +123,7 @@ def test_a_skipped_block_stays_and_the_next_is_tuned():
     assert result.errors["layers.1"][0] < result.errors["layers.1"][1]
 
 
-def test_a_blocks_nvfp4_weights_share_the_largest_tensor_scale():
+def test_a_blocks_nvfp4_weights_share_the_largest_tensor_scale(one_device):
     result = quantize_model(MODEL, TOKENS, None, "nvfp4", dataclasses.replace(SOLVE, model_steps=4))
     for name, (_, params, _) in MODEL.blocks.items():
         (scale,) = {float(result.weights[f"{name}/{leaf}"].tensor_scale) for leaf in params}
@@ -121,7 +131,7 @@ def test_a_blocks_nvfp4_weights_share_the_largest_tensor_scale():
     assert "left out: it tunes scales of 16 bits" in result.notes[0]
 
 
-def test_a_whole_model_stage_that_would_not_fit_is_announced_first():
+def test_a_whole_model_stage_that_would_not_fit_is_announced_first(one_device):
     events, settings = [], dataclasses.replace(SOLVE, model_steps=4, memory_gib=1e-6)
     result = quantize_model(
         MODEL,
@@ -146,26 +156,26 @@ def test_each_device_gets_its_share_of_a_batch(monkeypatch):
         return y
 
     monkeypatch.setattr(Tapped, "output", spy)
-    quantize_model(MODEL, TOKENS, None, FORMAT, dataclasses.replace(SOLVE, batch_size=3))
+    quantize_model(SPREAD, TOKENS, None, FORMAT, dataclasses.replace(SOLVE, batch_size=3))
     assert shares == {(1, 1, 1, 1)}
 
 
 def test_a_short_batch_on_one_device_gives_the_same_weights():
     def errors(batch_size):
         settings = dataclasses.replace(SOLVE, batch_size=batch_size, scrambled=0)
-        return quantize_model(MODEL, TOKENS[:5], TOKENS[:5], FORMAT, settings).errors
+        return quantize_model(SPREAD, TOKENS[:5], TOKENS[:5], FORMAT, settings).errors
 
     # Five windows are a spread batch and a short one, or one batch that does not spread.
     chex.assert_trees_all_close(errors(4), errors(8), rtol=1e-3)
 
 
 @pytest.mark.parametrize("format", ["int2-g8", "int3-g8-asym", "mxfp4"])
-def test_other_grids_beat_nearest_rounding(format):
+def test_other_grids_beat_nearest_rounding(format, one_device):
     errors = quantize_model(MODEL, TOKENS, HELD_OUT, format, SOLVE).errors
     assert all(learned < 0.8 * nearest for learned, nearest in errors.values())
 
 
-def test_a_model_that_gives_nan_is_refused_by_name():
+def test_a_model_that_gives_nan_is_refused_by_name(one_device):
     model = toy.build()
     model.blocks["layers.1"].params["up"][0, 0] = np.nan
     with pytest.raises(ValueError, match=r"layers\.1 gives NaN"):
@@ -189,8 +199,7 @@ def test_bad_settings_are_refused(preset, changes, message):
         Settings.preset(preset, **changes)
 
 
-def test_degenerate_text_and_a_result_worse_than_nearest_are_warned_of(unbroken):
-    assert not [note for note in unbroken.notes if note.startswith("Warning")]
+def test_degenerate_text_and_a_result_worse_than_nearest_are_warned_of(one_device):
     store = {}
     early = quantize_model(MODEL, np.ones_like(TOKENS), None, FORMAT, SOLVE, store=store).notes
     assert len(early) == 1 and "text is degenerate" in early[0]

@@ -52,5 +52,5 @@ def test_momentum_options_need_a_momentum():
 
 
 def test_on_digits_nearest_rounding_stalls_where_stochastic_rounding_learns():
-    assert trainer(rd.nearest, rd.nearest, 100)(0.03, 0) < 0.3
-    assert trainer(rd.stochastic, rd.stochastic, 100)(0.03, 0) > 0.8
+    assert trainer(rd.nearest, rd.nearest, 60)(0.03, 0) < 0.3
+    assert trainer(rd.stochastic, rd.stochastic, 60)(0.03, 0) > 0.8

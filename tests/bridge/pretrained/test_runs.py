@@ -1,6 +1,7 @@
 """Long runs: resuming, and what may happen to the output folder."""
 
 import errno
+import functools
 import json
 import shutil
 from pathlib import Path
@@ -18,13 +19,14 @@ from torch_bridge.pretrained.source import Source
 
 FULL_DISK = OSError(errno.ENOSPC, "No space left on device")
 RELEASED = Path(__file__).parents[2] / "released/v0.1.0/quantizing.unfinished"
+SETTINGS = {"model_steps": 2, "precision": "float32"}  # As other tests', to share their programs.
 
 
 @pytest.fixture
 def run(llama, text, tmp_path):
     def quantize(out="out", model=llama, **changes):
         options = {"format": "int3-g16", "calibration": text, "samples": 8, "quiet": True}
-        options |= {"seq_len": tiny.LENGTH, "settings": {"model_steps": 2}} | changes
+        options |= {"seq_len": tiny.LENGTH, "settings": SETTINGS} | changes
         return quantize_pretrained(model, out=tmp_path / out, **options)
 
     return quantize
@@ -60,6 +62,7 @@ def names(folder):
 @pytest.mark.optimized
 def test_a_run_stopped_again_and_again_resumes_to_the_same_bits(run, tmp_path, monkeypatch):
     monkeypatch.setattr(writing, "_BATCH_TOKENS", 8 * tiny.LENGTH)
+    run = functools.partial(run, settings={"model_steps": 2})
     unbroken = Saves(monkeypatch)
     report = run("whole", calibration=None)
     assert report["calibration"] == "written by the model" and not report["resumed"]
@@ -97,7 +100,7 @@ def test_only_the_same_run_resumes_after_a_kill_during_the_export(
     other = shutil.copytree(llama, tmp_path / "other")
     (other / "model.safetensors").write_bytes(weights(llama)[:-2] + b"\0\0")
     changes = {
-        "seed was 0, and is now 1": {"settings": {"model_steps": 2, "seed": 1}},
+        "seed was 0, and is now 1": {"settings": SETTINGS | {"seed": 1}},
         "samples was 8": {"samples": 7},
         "the calibration is another": {"calibration": [tiny.TEXT[::-1]]},
         "the model is another": {"model": other},
@@ -176,7 +179,7 @@ def test_a_run_that_the_first_release_left_resumes(run, llama, tmp_path, monkeyp
     stored["recipe"]["model_sha256"] = Source(llama).files.digest()
     record.write_text(json.dumps(stored))
     saves = Saves(monkeypatch)
-    report = run(settings={"model_steps": 2, "precision": "float32"})
+    report = run()
     assert report["resumed"] and "no checksums" in report["notes"][1]
     assert set(saves.names) == {"block-1", "scales"}
     assert all(block["error"] < block["nearest_error"] for block in report["blocks"].values())

@@ -22,6 +22,7 @@ def main(
     for seed in seeds or range(3):
         folder = out / f"seed{seed}"
         options = [text, "--format", formats, "--seed", str(seed), "--out", folder]
+        options.append("--no-statistics")
         subprocess.run([sys.executable, "-m", "roundel", "train", *options], check=True)
         for run in json.loads((folder / "results.json").read_text())["runs"]:
             losses.setdefault(run["format"], []).append(run["validation_loss"])

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-import operator
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -15,10 +15,9 @@ from jaxtyping import Array, Float
 from roundel.arrays import exact
 from roundel.arrays.backends import cpu
 
-_ROWS = 8
-"""How many values a CPU's loop adds into one. With more, it is no longer vectorised."""
-_RUN = 32
-"""The longest reduction that XLA's CPU compiler fuses with what feeds it."""
+_SUM_TILE, _MAX_TILE, _COUNT_TILE = (8, cpu.LANES), (16, 128), (32,)
+"""The rows that a CPU's loop combines, and their length. Other shapes are up to ten times slower,
+since the compiler no longer vectorises them."""
 _SHORT = 512
 
 
@@ -129,33 +128,39 @@ def _magnitudes(x: Array) -> Array:
 
 def _amax(x: Array) -> Array:
     keys = _magnitudes(x)
-    if _suits_loops(x) and x.size % (_RUN * cpu.LANES) == 0:
-        keys = lax.optimization_barrier(keys.reshape(-1, _RUN, cpu.LANES).max(1))
+    if _suits_loops(keys, _MAX_TILE):
+        (keys,) = _folded([keys], jnp.maximum, _MAX_TILE)
     return exact.from_bits(keys.max(initial=0))
 
 
 def _count(mask: Array) -> Array:
     """XLA rounds again to get the mask. In the loop of the sums, that would not be vectorised."""
-    if _suits_loops(mask) and mask.size % _RUN == 0:
-        mask = lax.optimization_barrier(mask.astype(jnp.int32).reshape(-1, _RUN).sum(1))
+    if _suits_loops(mask, _COUNT_TILE):
+        (mask,) = _folded([mask.astype(jnp.int32)], jnp.add, _COUNT_TILE)
     return mask.sum(dtype=jnp.float32)
 
 
 def _sums(terms: Sequence[Array]) -> Sequence[Array]:
     """Each array's sum. A CPU's compiler would read the operands anew for every one."""
-    if not _suits_loops(terms[0]):
+    if not _suits_loops(terms[0], _SUM_TILE):
         return [each.sum() for each in terms]
-
-    def along_first(arrays: Sequence[Array]) -> Sequence[Array]:
-        zeros = (np.float32(0),) * len(arrays)
-        return lax.reduce(tuple(arrays), zeros, lambda a, b: tuple(map(operator.add, a, b)), (0,))
-
-    while terms[0].size > _SHORT and terms[0].size % _ROWS == 0:
-        terms = along_first([each.reshape(_ROWS, -1) for each in terms])
+    while _suits_loops(terms[0], _SUM_TILE):
+        terms = _folded(terms, jnp.add, _SUM_TILE)
     if terms[0].size > _SHORT:  # One long chain of additions would lose digits.
         return [each.sum() for each in terms]
-    return along_first([each.ravel() for each in terms])
+    return [each.reshape(()) for each in _folded(terms, jnp.add, (terms[0].size,))]
 
 
-def _suits_loops(x: Array) -> bool:
-    return cpu.is_chosen() and cpu.is_uncut(x) and x.size > _SHORT
+def _folded(
+    arrays: Sequence[Array], combine: Callable[[Array, Array], Array], tile: tuple[int, ...]
+) -> Sequence[Array]:
+    """Cut each array into tiles, and combine each tile's rows: all in one loop."""
+    tiles = tuple(each.reshape(-1, *tile) for each in arrays)
+    zeros = tuple(np.zeros((), each.dtype) for each in arrays)
+    folded = lax.reduce(tiles, zeros, lambda a, b: tuple(map(combine, a, b)), (1,))
+    return lax.optimization_barrier(folded)  # Or XLA would merge this reduction with the next.
+
+
+def _suits_loops(x: Array, tile: tuple[int, ...]) -> bool:
+    is_tiled = x.size > _SHORT and x.size % math.prod(tile) == 0
+    return is_tiled and cpu.is_chosen() and cpu.is_uncut(x)

@@ -29,9 +29,7 @@ def main(
     rounds: int = 7,
 ) -> None:
     """The models are the speed benchmark's residual MLPs, and the transformer of roundel train."""
-    print(
-        "| model | recipe | ms | watched | more | more CPU time | first call, s | watched |"
-    )
+    print("| model | recipe | ms | watched | more | more CPU time | first call, s | watched |")
     print("|---" * 8 + "|")
     for case in cases or CASES:
         model, _, recipe = case.partition(":")

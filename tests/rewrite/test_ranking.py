@@ -125,6 +125,7 @@ def test_an_overflow_comes_first_and_what_cannot_be_narrow_is_left_out():
     found = rd.rank_matmuls(model, recipe, budget=0.7)(params, X)
     assert (found.effects[0].layer, found.effects[0].harm) == ("large", np.inf)
     assert found.rules[0] == ("small #2", None)
+    assert str(found.with_budget(0.9)).endswith("with 100.0% of the harm")
     with pytest.raises(ValueError, match=r"Only 94\.1% of the FLOPs"):
         found.with_budget(0.95)
 
@@ -136,3 +137,13 @@ def test_mistakes_are_named():
         jax.jit(rd.rank_matmuls(loss, "mxfp4"))(PARAMS, X)
     with pytest.raises(TypeError, match="scalar loss, but has the shape"):
         rd.rank_matmuls(lambda p, x: x @ p["head"], RECIPE)(PARAMS, X)
+
+
+def test_a_weights_only_wide_recipe_rounds_no_activation():
+    def model(p, x):
+        return jnp.sum((jnp.tanh(x @ p["w"]) @ x.T) ** 2)
+
+    rank = rd.rank_matmuls(model, "fixed8.2", wide="weights:fixed16.8", budget=8 / 9)
+    (_, recipe), _ = rank({"w": PARAMS["stack"][0]}, X).rules
+    assert sum(each.is_exact for each in recipe.passes) == 1
+    assert {str(each.format) for each in recipe.quantizers} == {"fixed8.2"}

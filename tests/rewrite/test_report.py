@@ -198,3 +198,19 @@ def test_mistakes_are_named():
         rd.report_matmuls(loss, "fp8", compare=["fp8-delayed"])
     with pytest.raises(TypeError, match="outside jit"):
         jax.eval_shape(lambda *args: rd.report_matmuls(loss, RECIPE)(*args).rows, {"w": W}, X)
+
+
+def test_one_callback_is_not_taken_for_another():
+    def fn(p, x):
+        return lax.scan(lambda x, w: (x @ w, None), x, p["w"])[0]
+
+    def snr_db(gain):
+        def quantizer(x, *, key, axis):
+            like = jax.ShapeDtypeStruct(x.shape, x.dtype)
+            return jax.pure_callback(lambda x: np.asarray(x) * np.float32(gain), like, x)
+
+        report = rd.report_matmuls(fn, rd.Recipe(rd.Pass(None, quantizer)), gradients=False)
+        (row,) = report({"w": normal(0, 1, 2, 2)}, normal(1, 2, 2)).rows
+        return row.statistics["weight"].snr_db
+
+    assert [snr_db(0.9), snr_db(0.99)] == pytest.approx([20, 40], rel=1e-3)

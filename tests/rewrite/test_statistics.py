@@ -288,3 +288,18 @@ def test_the_plot_has_layers_against_steps(tmp_path):
     assert [layers.index("up@2"), 2] in red and [layers.index("up@3"), 2] not in red
     with pytest.raises(TypeError, match="not its flat dict"):
         rd.plot_statistics([history[10].flat()])
+
+
+def test_a_result_that_overflows_its_own_dtype_is_named():
+    def loss(p, x):
+        return 3e4 * jnp.sum((x @ p["w"]).astype("float32"))
+
+    _, gradient, found = watch(loss, "bfloat16", {"w": np.float16(W / 99)}, np.ones((4, 8), "f2"))
+    assert np.isinf(gradient["w"]).all()
+    assert found.first_not_finite() == ("w", "weight_grad")
+
+
+def test_a_float16_operand_reaches_a_unit_as_float16():
+    recipe, ones = rd.Recipe(rd.Pass(None, "float16", accumulator="v100")), np.ones((2, 2), "f2")
+    found = watch(lambda p, x: jnp.sum(x @ p["w"]), recipe, {"w": ones}, ones)[2]
+    assert found["w", "output"].amax == 2

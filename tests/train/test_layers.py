@@ -18,7 +18,7 @@ def loss(p, x, gains):
 STEP = jax.jit(rd.watch_matmuls(loss, None))
 
 
-def culprit(*gains):
+def culprit(*gains, unwatched_steps=0):
     """Of a run with these gains in its steps, which is saved and restored after each."""
     history, params = History("arm", 0), dict.fromkeys(["first", "second"], np.eye(2, dtype="f"))
     for step, pair in enumerate(gains, 1):
@@ -26,7 +26,7 @@ def culprit(*gains):
         history.layers.see(step, len(gains), bool(found.finite), lambda found=found: found)
         history = History.restored(json.loads(json.dumps(dataclasses.asdict(history))))
     assert history.culprit is None
-    return dataclasses.replace(history, diverged_at=len(gains)).culprit
+    return dataclasses.replace(history, diverged_at=len(gains) + unwatched_steps).culprit
 
 
 def test_the_fault_that_began_the_last_bad_stretch_is_blamed():
@@ -38,3 +38,7 @@ def test_without_a_fault_the_range_that_grew_most_is_blamed():
     site, why = culprit((1, 1), (1, np.inf), (50, 1 / 50))
     assert site == "first" and why.endswith("first (forward): 50 times.")
     assert culprit((1, 1), (1, 1)) is None
+
+
+def test_steps_that_were_not_watched_blame_no_site():
+    assert culprit((1, 1), (50, 1 / 50), unwatched_steps=1) is None

@@ -103,9 +103,12 @@ def _pass(
         result, overflowed = (
             summed_with_overflow(*given) if slot.watcher else (summed(*given), None)
         )
-    watcher = slot.watcher
-    watched = watcher.result(*lax.stop_gradient((result, overflowed))) if watcher else None
-    return result.astype(plan.dtypes[(2, 0, 1)[stage]]), watched
+    result = result.astype(plan.dtypes[(2, 0, 1)[stage]])
+    if slot.watcher is None:
+        return result, None
+    # The cast to float16 can overflow, and XLA may drop one that the watcher's upcast follows.
+    seen = lax.optimization_barrier(result) if result.dtype == jnp.float16 else result
+    return result, slot.watcher.result(*lax.stop_gradient((seen, overflowed)))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

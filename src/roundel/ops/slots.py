@@ -22,7 +22,7 @@ class Watcher(Protocol):
         """`x` is what the quantizer got, after any rotation. None stands for one left in float."""
 
     def result(self, result: Array, overflowed: Array | None) -> Array:
-        """`result` is in float32. With an accumulator, `overflowed` is a share of its sums."""
+        """`result` has its own dtype. With an accumulator, `overflowed` is a share of its sums."""
 
 
 @jax.tree_util.register_dataclass

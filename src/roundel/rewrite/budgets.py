@@ -3,16 +3,10 @@
 import dataclasses
 from collections.abc import Collection, Sequence
 
-from roundel.ops.product import FORWARD, INPUT_GRAD, WEIGHT_GRAD
+from roundel.ops.placing import earlier, operand_at
+from roundel.ops.product import FORWARD
 from roundel.ops.recipe import Operand, Pass, Recipe
 from roundel.rewrite.statistics import PASSES
-
-_REUSED = {
-    (INPUT_GRAD, "right"): (FORWARD, "right"),
-    (WEIGHT_GRAD, "left"): (INPUT_GRAD, "left"),
-    (WEIGHT_GRAD, "right"): (FORWARD, "left"),
-}
-"""Whose copy an operand takes when it says "reuse"."""
 
 
 def worth_widening(harms: Sequence[float], costs: Sequence[float], allowance: float) -> list[bool]:
@@ -34,22 +28,21 @@ def mixed(narrow: Recipe, wide: Recipe | None, wide_stages: Collection[int]) -> 
         return wide if wide_stages else narrow
     sources = [wide if stage in wide_stages else narrow for stage in range(len(PASSES))]
 
-    def operand(source: Recipe, stage: int, side: str) -> Operand:
-        own: Operand = getattr(source.passes[stage], side)
+    def operand(source: Recipe, stream: int) -> Operand:
+        own = operand_at(source, stream)
         if own != "reuse":
             return own
-        earlier, its_side = _REUSED[stage, side]
-        if sources[earlier] is source:
+        if sources[earlier(stream) // 2] is source:
             return "reuse"
         # The earlier pass now makes the other recipe's copy, so this one rounds for itself. It
         # cannot do that with a quantizer that masks its gradient, as a learned step does.
-        quantizer: Operand = getattr(source.passes[earlier], its_side)
+        quantizer = operand_at(source, earlier(stream))
         return None if getattr(quantizer, "gradient", None) == "masked" else quantizer
 
     def one_pass(stage: int) -> Pass:
         if (source := sources[stage]) is None:
             return Pass(None, None)
-        left, right = (operand(source, stage, side) for side in ("left", "right"))
+        left, right = (operand(source, 2 * stage + side) for side in (0, 1))
         spec, first = source.passes[stage], sources[FORWARD]
         requantize = spec.requantize and not (first and first.forward.hadamard)
         return dataclasses.replace(spec, left=left, right=right, requantize=requantize)

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import hashlib
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -21,6 +22,8 @@ from roundel.rewrite.tracing import Traced
 from roundel.rules import Rules
 
 _KEPT_PROGRAMS = 8
+_CALLBACK = re.compile(r"python_\w+_callback|is_host_transfer = true")
+"""A program's text does not say which Python function it calls back."""
 _programs: collections.OrderedDict[bytes, jax.stages.Compiled] = collections.OrderedDict()
 
 
@@ -80,9 +83,11 @@ def compiled(function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
         return found
 
     lowered = jax.jit(flat, keep_unused=True).lower(*leaves)
+    text = lowered.as_text()
     layouts = [(getattr(x, "sharding", None), jax.typeof(x)) for x in leaves]
-    digest = hashlib.sha256(f"{lowered.as_text()}{layouts}".encode()).digest()
-    program = _programs.pop(digest) if digest in _programs else lowered.compile()
+    digest = hashlib.sha256(f"{text}{layouts}".encode()).digest()
+    is_known = digest in _programs and not _CALLBACK.search(text)
+    program = _programs.pop(digest) if is_known else lowered.compile()
     _programs[digest] = program  # Now the latest to have been used.
     if len(_programs) > _KEPT_PROGRAMS:
         _programs.popitem(last=False)

@@ -58,6 +58,8 @@ class Ranking:
     Attributes:
       effects: the most harm for each FLOP first.
       left_out: the labels of the sites that cannot follow the narrow recipe.
+      wide_in_float: the labels of the sites where the wide recipe rounds nothing, as a
+        weights-only one does in attention.
     """
 
     effects: tuple[Effect, ...]
@@ -65,6 +67,7 @@ class Ranking:
     wide: Recipe | None
     budget: float
     left_out: tuple[str, ...]
+    wide_in_float: tuple[str, ...] = ()
 
     @property
     def widened(self) -> list[Effect]:
@@ -92,7 +95,8 @@ class Ranking:
         for site, layers in stages.items():
             first, *rest = layers.values()
             alike = {site: first} if all(other == first for other in rest) else layers
-            rules += [(name, mixed(self.narrow, self.wide, s)) for name, s in alike.items() if s]
+            wide = self._wide_at(site)
+            rules += [(name, mixed(self.narrow, wide, s)) for name, s in alike.items() if s]
         return [*rules, ("*", self.narrow)]
 
     def with_budget(self, budget: float) -> "Ranking":
@@ -100,17 +104,20 @@ class Ranking:
         _check_budget(budget, sum(each.share for each in self.effects), self.narrow)
         return dataclasses.replace(self, budget=budget)
 
+    def _wide_at(self, site: str) -> Recipe | None:
+        return None if site in self.wide_in_float else self.wide
+
     def __repr__(self) -> str:
-        widened, wide = set(self.widened), str(self.wide or "float")
+        widened = set(self.widened)
 
         def line(each: Effect) -> list[str]:
-            recipe = wide if each in widened else str(self.narrow)
+            recipe = str((self._wide_at(each.site) or "float") if each in widened else self.narrow)
             loss = f"{each.loss:.2e}" if each.stage == PASSES[FORWARD] else ""
             figures = f"{each.share:.1%}", loss, f"{each.gradient:.2e}", f"{each.harm:.1%}"
             return [each.layer, each.stage, recipe, *figures]
 
         header = ["site", "pass", "recipe", "FLOPs", "loss", "gradient", "harm"]
-        kept = 1 - min(1, sum(each.harm for each in self.widened))
+        kept = min(1, sum(each.harm for each in self.effects if each not in widened))
         summary = (
             f"{self.narrow_share:.1%} of the FLOPs in {self.narrow}, with {kept:.1%} of the harm"
         )
@@ -168,6 +175,8 @@ def rank_matmuls(
         total = max(1, sum(site.flops for site in plan.sites if site.stage == FORWARD))
         _check_budget(budget, sum(site.flops for site in recipes) / total, narrow_recipe)
 
+        wide_in_float = [x.label for x in recipes if not choices.adapt(wide_recipe, x).recipe]
+
         run, slots = FloatRun.of(traced, plan, rounding_key), slots_of(state, [rules], plan.sites)
         trials = Trials(run, {site.number: recipe for site, recipe in recipes.items()}, slots)
         if not math.isfinite(trials.loss):
@@ -178,7 +187,8 @@ def rank_matmuls(
                 share = site.flops / total / math.prod(site.layers) / len(PASSES)
                 names = site.label, site.pattern(layer), PASSES[stage]
                 effects.append(Effect(*names, share, *trials.effects(site, tuple(layer), stage), 0))
-        return Ranking(_by_harm(effects), narrow_recipe, wide_recipe, budget, tuple(left_out))
+        apart = tuple(left_out), tuple(wide_in_float)
+        return Ranking(_by_harm(effects), narrow_recipe, wide_recipe, budget, *apart)
 
     return with_rounding_key(fn, rank, "quantizer_state")
 

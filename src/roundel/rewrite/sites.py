@@ -243,7 +243,7 @@ def dot_numbers(eqn: core.JaxprEqn) -> lax.DotDimensionNumbers:
 def as_float(x: Any) -> Array:
     """Integers and 8-bit floats can be operands too."""
     x = jnp.asarray(x)
-    return x if x.dtype == jnp.bfloat16 else x.astype(jnp.float32)
+    return x if x.dtype in (jnp.bfloat16, jnp.float16) else x.astype(jnp.float32)
 
 
 def _is(var: Any, kind: Any) -> bool:

@@ -108,7 +108,10 @@ def _statistics(plan: Plan, sites: Sequence[Site], tallies: probes.Notes) -> Ste
         for site in sites
     )
     if not any(math.prod(site.layers) for site in sites):
-        raise ValueError("The function has no matmul or convolution of floats to watch.")
+        raise ValueError(
+            "The function has no matmul or convolution to watch. Products of integers or of "
+            "float64, and those of roundel.dot_general, do not count."
+        )
     times, rows, broken_at = array_times(plan), [], []
     for site in sites:
         found = tallies[site.number]

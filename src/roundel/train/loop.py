@@ -56,7 +56,11 @@ class History:
     @property
     def culprit(self) -> tuple[str, str] | None:
         """If the run diverged and was watched: the site to blame, and a sentence on why."""
-        return self.layers.culprit() if self.diverged_at else None
+        if not self.diverged_at:
+            return None
+        # A run that was resumed without statistics has only those of earlier steps.
+        was_watched = self.layers.fault or self.diverged_at <= max(self.layers.steps, default=0)
+        return self.layers.culprit() if was_watched else None
 
     @property
     def steps(self) -> int:
@@ -153,7 +157,11 @@ def _compile(
     def step(state: Any, batch: Array, number: Array) -> tuple[Any, Any]:
         params, opt_state, *kept = state
         key = noise.fold(training_key, number)
-        with_gradients = jax.value_and_grad(lambda *both: losses(*both, batch, key).mean(), (0, 1))
+
+        def mean_loss(params: Any, held: QuantizerState | None) -> Array:
+            return losses(params, held, batch, key).mean()
+
+        with_gradients = jax.value_and_grad(mean_loss, (0, 1))
         loss, (grads, seen) = with_gradients(params, _quantizer_state(state))
         kept = [quantizers.update(experiment.config, each, seen) for each in kept]
         grads = jax.lax.with_sharding_constraint(grads, shardings[0])

@@ -214,3 +214,12 @@ def test_one_callback_is_not_taken_for_another():
         return row.statistics["weight"].snr_db
 
     assert [snr_db(0.9), snr_db(0.99)] == pytest.approx([20, 40], rel=1e-3)
+
+
+def test_a_report_is_a_dataclass_of_its_rows():
+    batch = jax.ShapeDtypeStruct(X.shape, X.dtype)
+    report = rd.report_matmuls(lambda p, x: x @ p["w"], "mxfp8")({"w": W}, batch)
+    (row,) = dataclasses.asdict(report)["rows"]
+    assert (row["path"], row["recipe"]) == ("w", "mxfp8")
+    remade = dataclasses.replace(report, rows=report.rows)
+    assert jax.tree.map(lambda x: x, remade) == remade == report

@@ -1,7 +1,6 @@
 """A list of a function's products, with what each recipe does to them."""
 
 import dataclasses
-import functools
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -63,8 +62,8 @@ class Row:
     share: float
     statistics: dict[str, Statistics]
     compared: dict[str, dict[str, Statistics]]
-    label: str
-    layers: "tuple[Row, ...]"
+    label: str = ""
+    layers: "tuple[Row, ...]" = ()
 
 
 class _Entry(NamedTuple):
@@ -83,29 +82,31 @@ class _Entry(NamedTuple):
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class Report:
-    """What `report_matmuls` found. Print it for a table. It is a pytree, so `jit` can return it."""
+@dataclasses.dataclass(frozen=True)
+class _Findings:
+    """What rows are made of, as a pytree."""
 
-    _tallies: dict[int, tuple[Array, Array]]
+    tallies: dict[int, tuple[Array, Array]]
     """For each layer of each site that was measured, and for all its layers together."""
-    _entries: tuple[_Entry, ...] = dataclasses.field(metadata={"static": True})
-    _compared: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+    entries: tuple[_Entry, ...] = dataclasses.field(metadata={"static": True})
+    compared: tuple[str, ...] = dataclasses.field(metadata={"static": True})
 
-    @functools.cached_property
+    @property
+    def is_traced(self) -> bool:
+        return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(self.tallies))
+
     def rows(self) -> tuple[Row, ...]:
-        """One for each site, in the function's order."""
-        if self._is_traced:
+        if self.is_traced:
             raise TypeError("A report's rows hold numbers, so read them outside jit.")
-        tallies, total = jax.device_get(self._tallies), sum(each.flops for each in self._entries)
+        tallies, total = jax.device_get(self.tallies), sum(each.flops for each in self.entries)
 
         def row(entry: _Entry, found: Array | None, by_layer: Sequence[Any]) -> Row:
             own, *others = (
-                [{}] * (1 + len(self._compared)) if found is None else map(by_array, found)
+                [{}] * (1 + len(self.compared)) if found is None else map(by_array, found)
             )
             known = {name: x for name, x in entry._asdict().items() if name != "number"}
             known["layers"] = tuple(map(row, entry.layers, by_layer, [()] * len(entry.layers)))
-            compared = dict(zip(self._compared, others, strict=True))
+            compared = dict(zip(self.compared, others, strict=True))
             return Row(
                 **known, share=entry.flops / max(total, 1), statistics=own, compared=compared
             )
@@ -116,7 +117,33 @@ class Report:
             by_layer, whole = tallies[entry.number]
             return row(entry, whole, list(by_layer.reshape(-1, *whole.shape)))
 
-        return tuple(map(site_row, self._entries))
+        return tuple(map(site_row, self.entries))
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """What `report_matmuls` found. Print it for a table. It is a pytree, so `jit` can return it."""
+
+    rows: tuple[Row, ...]
+    """One for each site, in the function's order."""
+
+    def __getattr__(self, name: str) -> tuple[Row, ...]:
+        # Under jit there are no numbers yet, so the rows are made when they are first read.
+        if name != "rows":
+            raise AttributeError(f"A Report has no {name!r}.")
+        vars(self)["rows"] = vars(self)["_findings"].rows()
+        return self.rows
+
+    def tree_flatten(self) -> tuple[tuple[_Findings | None], tuple[Row, ...] | None]:
+        findings = vars(self).get("_findings")
+        return (findings,), None if findings else self.rows
+
+    @classmethod
+    def tree_unflatten(cls, rows: tuple[Row, ...] | None, parts: Sequence[_Findings]) -> "Report":
+        report = object.__new__(cls)
+        vars(report).update({"_findings": parts[0]} if rows is None else {"rows": rows})
+        return report
 
     @property
     def quantized_share(self) -> float:
@@ -131,16 +158,9 @@ class Report:
             figure.savefig(path, dpi=120)
         return figure
 
-    @property
-    def _is_traced(self) -> bool:
-        return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(self._tallies))
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Report) and self.rows == other.rows
-
     def __repr__(self) -> str:
-        if self._is_traced:
-            return f"Report({len(self._entries)} sites, traced)"
+        if (findings := vars(self).get("_findings")) and findings.is_traced:
+            return f"Report({len(findings.entries)} sites, traced)"
         total = sum(row.flops for row in self.rows)
         sites = f"{len(self.rows)} site{'s' * (len(self.rows) != 1)}"
         summary = f"{sites}, {total:,} FLOPs, {self.quantized_share:.1%} quantized"
@@ -193,7 +213,7 @@ def report_matmuls(
         elif others:
             raise ValueError("Recipes are compared on data. Pass arrays, not only their shapes.")
         entries = tuple(_entry(rules, site) for site in plan.all_sites)
-        return Report(tallies, entries, tuple(others))
+        return Report.tree_unflatten(None, [_Findings(tallies, entries, tuple(others))])
 
     return with_rounding_key(fn, report, "quantizer_state")
 

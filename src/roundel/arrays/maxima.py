@@ -12,9 +12,20 @@ from roundel.arrays.blocking import Blocking
 from roundel.arrays.fusion import block_max, suits_cpu_loops
 
 
+def magnitudes(x: Array) -> Array:
+    """A float32 array's magnitudes as integers, among which NaN is the largest."""
+    return exact.to_bits(x) & exact.MAGNITUDE_MASK
+
+
+def amax_over(x: Array, axes: tuple[int, ...]) -> Array:
+    """The largest magnitude along `axes`, which keep a length of 1; NaN if there is one."""
+    keys = magnitudes(lax.stop_gradient(x).astype(jnp.float32))
+    return exact.from_bits(keys.max(axes, keepdims=True, initial=0))
+
+
 def block_amax(x: Array, blocking: Blocking) -> Array:
     """Each block's largest magnitude; NaN if it holds one."""
-    return exact.from_bits(block_max(exact.to_bits(x) & exact.MAGNITUDE_MASK, blocking))
+    return exact.from_bits(block_max(magnitudes(x), blocking))
 
 
 def block_range(x: Array, blocking: Blocking) -> tuple[Array, Array]:

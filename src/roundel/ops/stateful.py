@@ -13,6 +13,7 @@ from jax import lax
 from jaxtyping import Array
 
 from roundel.arrays import exact, grid
+from roundel.arrays.maxima import amax_over
 from roundel.arrays.quantize import Quantizer
 from roundel.formats.base import is_integer
 from roundel.formats.elements import FixedPoint
@@ -56,7 +57,7 @@ class Memory(NamedTuple):
             return self._replace(scale=jnp.where(self.scale == 0, seen, self.scale))
         rolled = jnp.concatenate([seen[..., None], self.history[..., :-1]], axis=-1)
         history = jnp.where(per_layer(visits, rolled) != 0, rolled, self.history)
-        amax = _amax(history, (-1,))[..., 0]
+        amax = amax_over(history, (-1,))[..., 0]
         usable = jnp.isfinite(amax) & (amax > 0)
         return self._replace(scale=jnp.where(usable, amax, self.scale), history=history)
 
@@ -74,7 +75,7 @@ def repeated(axes: tuple[tuple[int, int], ...], memory: Memory) -> Memory:
 def _pooled(axes: tuple[tuple[int, int], ...], _: None, cotangent: Memory) -> tuple[Memory]:
     over = tuple(axis for axis, _ in axes)
     summed = jax.tree.map(lambda x: x.sum(over), cotangent)
-    seen, visits = (_amax(x, over).squeeze(over) for x in (cotangent.seen, cotangent.visits))
+    seen, visits = (amax_over(x, over).squeeze(over) for x in (cotangent.seen, cotangent.visits))
     return (summed._replace(seen=seen, visits=visits),)
 
 
@@ -169,7 +170,7 @@ class Delayed(StatefulQuantizer):
         return Memory(jnp.zeros(()), jnp.zeros(self.history), jnp.zeros(()), jnp.zeros(()))
 
     def observe(self, x: Array) -> Array:
-        return _amax(x.reshape(-1), (0,))[0]
+        return amax_over(x.reshape(-1), (0,))[0]
 
     def snap(self, x: Array, key: Array | None, state: object = None) -> tuple[grid.Snapped, Array]:
         amax, largest = self.recalled(state).scale, self.format.max  # type: ignore[attr-defined]
@@ -215,7 +216,7 @@ class LearnedStep(StatefulQuantizer):
 
     def observe(self, x: Array) -> Array:
         """The first step."""
-        amax = _amax(x, self._shared_axes(x.ndim))
+        amax = amax_over(x, self._shared_axes(x.ndim))
         return jnp.maximum(exact.divide(amax, self._highest), _LEAST_STEP)
 
     def snap(self, x: Array, key: Array | None, state: object = None) -> tuple[grid.Snapped, Array]:
@@ -247,9 +248,3 @@ class LearnedStep(StatefulQuantizer):
         clipped = jnp.clip(position, low, high)
         level = (jnp.round(2 * clipped - 0.5) + 0.5) / 2 if self.bits == 2 else jnp.round(clipped)
         return grid.Snapped(level, None, (position < low) | (position > high)), position, step
-
-
-def _amax(x: Array, axes: tuple[int, ...]) -> Array:
-    """Among integers, since XLA's float maximum on a CPU drops NaN from large arrays."""
-    magnitudes = exact.to_bits(lax.stop_gradient(x).astype(jnp.float32)) & exact.MAGNITUDE_MASK
-    return exact.from_bits(magnitudes.max(axes, keepdims=True, initial=0))

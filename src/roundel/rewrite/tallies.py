@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 
 from roundel.arrays import exact
 from roundel.arrays.backends import cpu
+from roundel.arrays.maxima import amax_over, magnitudes
 
 _SUM_TILE, _MAX_TILE, _COUNT_TILE = (8, cpu.LANES), (16, 128), (32,)
 """The rows that a CPU's loop combines, and their length. Other shapes are up to ten times slower,
@@ -105,7 +106,7 @@ def pooled(vectors: Float[Array, "... n"], axes: tuple[int, ...]) -> Array:
     if not axes:
         return vectors
     each = Tally.of(vectors)
-    amax = exact.from_bits(_magnitudes(each.amax).max(axes, keepdims=True, initial=0))
+    amax = amax_over(each.amax, axes)
     ratio = unit(each.amax) / unit(amax)
     rescaled = each._replace(
         signal=each.signal * ratio**2,
@@ -121,13 +122,8 @@ def merged(first: Array, second: Array) -> Array:
     return pooled(jnp.stack([first, second]), (0,))
 
 
-def _magnitudes(x: Array) -> Array:
-    """As integers, among which NaN is the largest. XLA's float maximum on a CPU may drop it."""
-    return exact.to_bits(x) & exact.MAGNITUDE_MASK
-
-
 def _amax(x: Array) -> Array:
-    keys = _magnitudes(x)
+    keys = magnitudes(x)
     if _suits_loops(keys, _MAX_TILE):
         (keys,) = _folded([keys], jnp.maximum, _MAX_TILE)
     return exact.from_bits(keys.max(initial=0))

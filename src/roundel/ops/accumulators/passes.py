@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from roundel.arrays import exact, grid, noise
+from roundel.arrays import grid, noise
 from roundel.arrays.backends import cpu
 from roundel.arrays.blocking import Blocking
+from roundel.arrays.maxima import magnitudes
 from roundel.formats.elements import NAMED_FLOATS
 from roundel.formats.scaled import ScaledFormat, element_of
 from roundel.formats.scalings.protocol import Scaling
@@ -137,7 +138,7 @@ def _with_non_finite(
     """Where a sum has an infinite or NaN operand, the products of those alone decide it."""
 
     def mark(x: Array) -> Array:
-        is_zero = exact.to_bits(x) & exact.MAGNITUDE_MASK == 0
+        is_zero = magnitudes(x) == 0
         return jnp.where(jnp.isfinite(x), jnp.where(is_zero, 0, jnp.copysign(1.0, x)), x)
 
     def marks(side: Side) -> Array:

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from roundel.arrays import grid
+from roundel.arrays import exact, grid
 from roundel.arrays.blocking import Axis, Blocking
 from roundel.arrays.qarray import QArray
 from roundel.arrays.scales import Scales, Units
+from roundel.formats.elements.protocol import round_at_boundaries
 from roundel.formats.float32 import saturate
 from roundel.formats.scaled import ScaledFormat, element_of
 from roundel.learned import scaling
@@ -137,6 +138,12 @@ class Weight:
         if start.span is None:
             return 1.0, 0.0, 1.0
         return scaling.differentiable(self.format, start.span, start.factor, self.blocking)
+
+    def rounded(self, values: Array, scale: Array, zero: Array) -> Array:
+        """What nearest rounding makes of `values`, given each one's scale and zero point."""
+        element = element_of(self.format)
+        steps = round_at_boundaries(element, exact.divide(values, scale), jnp.round) + zero
+        return (saturate(steps, element.min, element.max) - zero) * scale
 
     def _in_units(self, values: Array, scales: Scales | None) -> Array:
         return values if scales is None else Units(self.format, self.blocking, scales).into(values)

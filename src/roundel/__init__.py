@@ -17,7 +17,6 @@ from roundel.learned.config import RoundingConfig
 from roundel.learned.many_blocks import learn_blocks
 from roundel.learned.names import register_name
 from roundel.learned.one_block import learn_rounding
-from roundel.learned.optimizers import cayley_sgd, sign_sgd
 from roundel.learned.paths import Block
 from roundel.learned.relaxations import Relaxation
 from roundel.learned.rotation import learn_rotation, rotate_inputs
@@ -34,12 +33,13 @@ from roundel.ops.unbiased import Eden, Headroom
 from roundel.optim.batch_norm import reestimate_batch_norm
 from roundel.optim.fixed_point import fixed_point_sgd
 from roundel.optim.gradients import accumulate_gradients, clip_grad_norm, param_groups
-from roundel.optim.grid import on_grid, quantize_gradients, with_shadow
+from roundel.optim.grid import on_grid, quantize_gradients
 from roundel.optim.hyperparams import set_hyperparams, variable
 from roundel.optim.loss_scale import dynamic_loss_scale, scale_loss, static_loss_scale
 from roundel.optim.optimizers import adam, adamw, lamb, rmsprop, sgd
 from roundel.optim.run_config import RunConfig
-from roundel.optim.shadow import bfp_shadow, narrow_params, shadow, wide_params
+from roundel.optim.shadow import bfp_shadow, narrow_params, shadow, wide_params, with_shadow
+from roundel.optim.sign_and_cayley import cayley_sgd, sign_sgd
 from roundel.optim.state import dequantize_state, quantize_state
 from roundel.optim.state_saving import restore_state
 from roundel.optim.state_sharding import buffer_sharding, is_buffer

@@ -17,7 +17,7 @@ from roundel.ops import fixed_point
 from roundel.ops.conv import conv_general_dilated
 from roundel.ops.dot import dot_general
 from roundel.ops.recipe import Recipe
-from roundel.optim.grid import with_shadow
+from roundel.optim.shadow import with_shadow
 from roundel.rounding import nearest, stochastic
 from torch_bridge import reference
 from torch_bridge.parity import schedules

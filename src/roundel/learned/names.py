@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeAlias
 import optax
 
 from roundel.learned import losses, relaxations
-from roundel.learned.optimizers import cayley_sgd, sign_sgd
+from roundel.optim.sign_and_cayley import cayley_sgd, sign_sgd
 from roundel.spelling import did_you_mean
 
 Kind: TypeAlias = Literal["optimizer", "schedule", "loss", "relaxation"]

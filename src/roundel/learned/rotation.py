@@ -19,7 +19,6 @@ from roundel.formats.scaled import ScaledFormat
 from roundel.learned.block import BlockFunction
 from roundel.learned.losses import SquaredError, total_loss
 from roundel.learned.one_block import check_targets, is_known
-from roundel.learned.optimizers import cayley_sgd
 from roundel.learned.planning import Survey, forward_rules, refuse_ragged
 from roundel.learned.products import at_own_precision
 from roundel.learned.samples import Samples, at_random, in_order
@@ -28,6 +27,7 @@ from roundel.ops.dot import dot_general
 from roundel.ops.hadamard import hadamard_matrix
 from roundel.ops.product import FORWARD, prepare
 from roundel.ops.recipe import Pass, Recipe
+from roundel.optim.sign_and_cayley import cayley_sgd
 from roundel.rewrite import choices
 from roundel.rewrite.interpreter import Product
 from roundel.rewrite.matmuls import replace_matmuls

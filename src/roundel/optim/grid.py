@@ -76,28 +76,6 @@ def quantize_gradients(
     return optax.with_extra_args_support(optax.GradientTransformation(init, update))
 
 
-def with_shadow(
-    optimizer: optax.GradientTransformation,
-    narrow: FormatOrRules,
-    wide: FormatOrRules,
-    rounding: Rounding = STOCHASTIC,
-    seed: int = 0,
-    *,
-    stacked: StackedLike = None,
-) -> optax.GradientTransformationExtraArgs:
-    """Step `optimizer` from wide weights, held as codes, and land the parameters on a narrow grid.
-
-    With v the optimizer's float32 step from the wide weights, wide becomes W(v) and the parameters
-    become N(v). Weight decay and trust ratios read the wide weights. Updates are float32.
-
-    A leaf whose narrow rule is None gets the optimizer's own update. One whose wide rule is None
-    has a float32 shadow. `update(..., as_params=True)` returns the new parameters in place of
-    updates, for grids so wide that p + (q - p) is not q. `stacked` is as in `shadow`.
-    """
-    wide_rules = leafwise.quantizer_rules(wide, rounding, plain_for="with_shadow's wide")
-    return _owning_the_step("with_shadow", optimizer, narrow, wide_rules, rounding, seed, stacked)
-
-
 def on_grid(
     optimizer: optax.GradientTransformation,
     format: FormatOrRules,
@@ -110,10 +88,10 @@ def on_grid(
 
     With nearest rounding, an update of less than half a step is lost.
     """
-    return _owning_the_step("on_grid", optimizer, format, None, rounding, seed, stacked)
+    return owning_the_step("on_grid", optimizer, format, None, rounding, seed, stacked)
 
 
-def _owning_the_step(
+def owning_the_step(
     who: str,
     optimizer: optax.GradientTransformation,
     narrow: FormatOrRules,
@@ -122,6 +100,7 @@ def _owning_the_step(
     seed: int,
     stacked: StackedLike,
 ) -> optax.GradientTransformationExtraArgs:
+    """`with_shadow`, or `on_grid` if there are no `wide_rules`. `who` is its name in errors."""
     inner = check_optimizer(optimizer)
     narrow_rules = leafwise.quantizer_rules(narrow, rounding)
     narrow_rules.map(lambda quantizer: require_usual_call(quantizer, who))

@@ -1,4 +1,4 @@
-"""Shadow weights as a link in an optax chain, and the weights that a model should compute with."""
+"""Shadow weights, in an optax chain or around an optimizer, and the weights to compute with."""
 
 import dataclasses
 import warnings
@@ -15,7 +15,7 @@ from roundel.arrays.backends import cpu
 from roundel.arrays.qarray import QArray
 from roundel.formats.scaled import BFP, Block
 from roundel.optim import leafwise, shadow_check, shadow_rounding
-from roundel.optim.grid import GridState
+from roundel.optim.grid import GridState, owning_the_step
 from roundel.optim.leafwise import STOCHASTIC, FormatOrRules, NoiseState, QuantizerRules, widen
 from roundel.optim.like_leaves import map_leaves
 from roundel.optim.stacking import Stack, StackedLike, Stacking, decode_stored
@@ -142,6 +142,28 @@ def bfp_shadow(
             "the shadow has to hold the steps that the narrow weights cannot."
         )
     return shadow(narrow, wide, rounding, seed, stacked=stacked)
+
+
+def with_shadow(
+    optimizer: optax.GradientTransformation,
+    narrow: FormatOrRules,
+    wide: FormatOrRules,
+    rounding: Rounding = STOCHASTIC,
+    seed: int = 0,
+    *,
+    stacked: StackedLike = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Step `optimizer` from wide weights, held as codes, and land the parameters on a narrow grid.
+
+    With v the optimizer's float32 step from the wide weights, wide becomes W(v) and the parameters
+    become N(v). Weight decay and trust ratios read the wide weights. Updates are float32.
+
+    A leaf whose narrow rule is None gets the optimizer's own update. One whose wide rule is None
+    has a float32 shadow. `update(..., as_params=True)` returns the new parameters in place of
+    updates, for grids so wide that p + (q - p) is not q. `stacked` is as in `shadow`.
+    """
+    wide_rules = leafwise.quantizer_rules(wide, rounding, plain_for="with_shadow's wide")
+    return owning_the_step("with_shadow", optimizer, narrow, wide_rules, rounding, seed, stacked)
 
 
 def narrow_params(params: Any, opt_state: optax.OptState) -> Any:

@@ -12,8 +12,9 @@ import optax
 from roundel.formats.scaled import BFP
 from roundel.ops.names import as_phases, parse_recipe
 from roundel.ops.phases import Phases, RecipeOrRules
-from roundel.optim.grid import on_grid, with_shadow
+from roundel.optim.grid import on_grid
 from roundel.optim.run_config import RunConfig
+from roundel.optim.shadow import with_shadow
 from roundel.optim.state import quantize_state
 from roundel.rewrite.state import rules_by_phase
 from roundel.spelling import did_you_mean

@@ -1,22 +1,35 @@
-"""A dense decoder whose weights stay in their files until they are needed."""
+"""A decoder whose weights stay in their files until they are needed."""
 
 import contextlib
 import os
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import accelerate
 import torch
 import transformers
-from transformers.core_model_loading import revert_weight_conversion
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto import modeling_auto
 
-from torch_bridge.mismatches import raise_mismatches
+from torch_bridge.pretrained.checkpoint import Checkpoint
 from torch_bridge.pretrained.files import ModelFiles, why_not_causal
 
-_CAUSAL_MASKS = r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$"
-"""Constants that older versions of transformers saved among the weights."""
+_PREDICT_TOKENS = {
+    *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values(),
+    *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values(),
+}
+
+
+def reads_images(config: transformers.PreTrainedConfig) -> bool:
+    """Whether a config is that of a vision-language model, with a decoder for text inside."""
+    is_known = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return is_known and config.get_text_config() is not config
+
+
+def auto_class(config: transformers.PreTrainedConfig) -> Any:
+    """The class of transformers that builds or loads the whole of such a model."""
+    if reads_images(config):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 class Source:
@@ -26,15 +39,23 @@ class Source:
       model: the float32 torch model, with its parameters on the meta device but for `holding`.
       stack: the name of its list of blocks.
       blocks: that list, by each block's full name.
+      saved_names: the name to write each tensor under. Experts are one stack here.
+      unused: the checkpoint's tensors that the output leaves out.
+      layout: how the exports cut those stacks up, and name the layers.
     """
 
     def __init__(
-        self, name_or_folder: str | os.PathLike[str], trust_remote_code: bool = False
+        self, name_or_folder: str | os.PathLike[str] | ModelFiles, trust_remote_code: bool = False
     ) -> None:
-        self.files = ModelFiles(name_or_folder, trust_remote_code)
+        if not isinstance(name_or_folder, ModelFiles):
+            name_or_folder = ModelFiles(name_or_folder, trust_remote_code)
+        self.files = name_or_folder
         self.model = self._skeleton()
+        self._text_parts = self._find_text_parts()
         lists = [
-            pair for pair in self.model.named_modules() if type(pair[1]) is torch.nn.ModuleList
+            (name, module)
+            for name, module in self.model.named_modules()
+            if type(module) is torch.nn.ModuleList and self._is_for_text(name)
         ]
         self.stack: str
         stack: Any
@@ -42,27 +63,27 @@ class Source:
         self.blocks = {f"{self.stack}.{index}": block for index, block in enumerate(stack)}
         if not self.blocks:
             raise self.unsupported("it has no list of blocks")
-        for name, x in stack.named_parameters(self.stack):
-            if "expert" in name:
-                raise self.unsupported(f"it is a mixture of experts ({name})")
-            if x.ndim > 2:
-                raise self.unsupported(f"{name} has the shape {tuple(x.shape)}, and is no matrix")
-        self._find_tensors()
+        self._checkpoint = checkpoint = self._find_tensors()
+        self.saved_names, self.unused = checkpoint.saved_names, checkpoint.unused
+        self.layout = checkpoint.layout
 
     def unsupported(self, reason: str) -> ValueError:
         return ValueError(
-            f"{self.files.name} is not supported: {reason}. Give a dense, causal float decoder, "
-            "such as Llama, Qwen, Mistral, Gemma, Phi, GPT-2, OPT or NeoX."
+            f"{self.files.name} is not supported: {reason}. Give a causal float decoder, such as "
+            "Llama, Qwen, Mistral, Mixtral, Gemma, Phi, LFM2, GPT-2, OPT or NeoX."
         )
 
     def tensor(self, name: str) -> torch.Tensor:
         """A parameter or a buffer as it is stored, by the model's name for it."""
-        return self.files.tensor(self._keys[name])
+        return self._checkpoint.tensor(name)
 
     def parameters(self, prefix: str = "") -> list[str]:
-        """The names of the parameters in a submodule, or of all. A tied one has several."""
+        """The names of the parameters that text meets, in a submodule or in all of the model.
+
+        A tied one has several.
+        """
         named = self.model.get_submodule(prefix).named_parameters(prefix, remove_duplicate=False)
-        return [name for name, _ in named]
+        return [name for name, _ in named if self._is_for_text(name)]
 
     @property
     def dtype(self) -> torch.dtype:
@@ -76,8 +97,13 @@ class Source:
         """For the exports: every setting, and the source's older names for them too."""
         config = self.files.raw_config | self.model.config.to_dict()
         config["dtype"] = str(self.dtype).removeprefix("torch.")
-        if self._untied:
-            config["tie_word_embeddings"] = False
+        for part in self.model.config.sub_configs:
+            # A part loads in the whole's dtype, which an export may change.
+            if isinstance(config.get(part), dict):
+                config[part].pop("dtype", None)
+        if self._checkpoint.untied:
+            for each in config, config.get("text_config", {}):
+                each["tie_word_embeddings"] = False
         return config
 
     @property
@@ -90,86 +116,82 @@ class Source:
 
     @contextlib.contextmanager
     def holding(self, tensors: Mapping[str, torch.Tensor]) -> Iterator[None]:
-        """Give the model these parameters for a while."""
-        before = {name: self.model.get_parameter(name) for name in tensors}
+        """Give the model these parameters and buffers for a while."""
+        before = {name: getattr(*self._place(name)) for name in tensors}
         try:
             for name, tensor in tensors.items():
-                self._set(name, torch.nn.Parameter(tensor, requires_grad=False))
+                is_parameter = isinstance(before[name], torch.nn.Parameter)
+                value = torch.nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
+                setattr(*self._place(name), value)
             yield
         finally:
-            for name, parameter in before.items():
-                self._set(name, parameter)
+            for name, value in before.items():
+                setattr(*self._place(name), value)
 
-    def _set(self, name: str, value: torch.Tensor) -> None:
+    def _place(self, name: str) -> tuple[torch.nn.Module, str]:
         owner, _, attribute = name.rpartition(".")
-        setattr(self.model.get_submodule(owner), attribute, value)
+        return self.model.get_submodule(owner), attribute
 
     def _skeleton(self) -> Any:
-        if self.files.raw_config.get("quantization_config"):
-            raise self.unsupported("it is quantized already")
+        if quantization := self.files.raw_config.get("quantization_config"):
+            raise self._quantized_already(quantization)
         config = self.files.config
         if reason := why_not_causal(config):
             raise self.unsupported(reason)
-        if config.get_text_config() is not config:
-            raise self.unsupported("it has parts for other inputs than text")
         trusted = self.files.trust_remote_code
         own_code = trusted and "AutoModelForCausalLM" in self.files.raw_config.get("auto_map", ())
-        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not own_code:
-            raise self.unsupported(f"{config.model_type} is not a causal language model")
+        if not reads_images(config):
+            if config.get_text_config() is not config:
+                raise self.unsupported("it has parts for other inputs than text and images")
+            if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not own_code:
+                raise self.unsupported(f"{config.model_type} is not a causal language model")
         # With None, transformers chooses, and the config cannot name a kernel for it to download.
-        options = {"dtype": torch.float32, "attn_implementation": None}
+        options = {"attn_implementation": None, "experts_implementation": None}
         with accelerate.init_empty_weights(include_buffers=False):
-            model = transformers.AutoModelForCausalLM.from_config(
-                config, trust_remote_code=trusted, **options
+            model = auto_class(config).from_config(
+                config, trust_remote_code=trusted, dtype=torch.float32, **options
             )
         model.tie_weights()
         return model.eval()
 
-    def _find_tensors(self) -> None:
-        """Match the model's tensors with the checkpoint's, which may lack a prefix or a tied one.
+    def _quantized_already(self, quantization: object) -> ValueError:
+        if isinstance(quantization, dict) and quantization.get("quant_method") == "mxfp4":
+            return ValueError(
+                f"{self.files.name} is quantized already: its experts are MXFP4. To quantize it "
+                "further, load it with from_pretrained(..., quantization_config=transformers."
+                "Mxfp4Config(dequantize=True)), write it with save_pretrained, and give that copy."
+            )
+        return self.unsupported("it is quantized already")
 
-        `saved_names` then has the name to write each under, and `unused` the checkpoint's others.
-        """
-        state, stored = self.model.state_dict(keep_vars=True), self.files.shards
-        marks = {name: torch.empty(0) for name in state}
-        renamed = {id(x): key for key, x in revert_weight_conversion(self.model, marks).items()}
-        self.saved_names: dict[str, str] = {}
-        self._keys: dict[str, str] = {}
-        self._untied = False
-        first: dict[int, str] = {}
-        for name, x in state.items():
-            saved = renamed.get(id(marks[name]), name)
-            spellings = saved, name, saved.removeprefix(f"{self.model.base_model_prefix}.")
-            if key := next((key for key in spellings if key in stored), None):
-                self._keys[name] = key
-            partner = first.setdefault(id(x), name)
-            if partner != name and (known := self._keys.get(partner) or key):
-                self._keys = {name: known, partner: known} | self._keys
-                # Transformers unties tensors that the checkpoint gives different values.
-                if self._keys[name] == known or self.tensor(name).equal(self.tensor(partner)):
-                    continue
-                self._untied = True
-            self.saved_names[name] = saved
-        rest = stored.keys() - self._keys.values()
-        self.unused = sorted(key for key in rest if not re.search(_CAUSAL_MASKS, key))
-        if self.unused or state.keys() - self._keys.keys():
+    def _find_text_parts(self) -> tuple[str, ...]:
+        """The prefixes of all that text passes through."""
+        if not reads_images(self.model.config):
+            return ("",)
+        parts = self.model.get_decoder(), self.model.get_output_embeddings()
+        return tuple(f"{name}." for name, module in self.model.named_modules() if module in parts)
+
+    def _is_for_text(self, name: str) -> bool:
+        return name.startswith(self._text_parts)
+
+    def _find_tensors(self) -> Checkpoint:
+        """Match the model's tensors with the checkpoint's, and read the buffers among them."""
+        whole = self.model.state_dict(keep_vars=True)
+        state = {name: x for name, x in whole.items() if self._is_for_text(name)}
+        checkpoint = Checkpoint(self.files, self.model, state, reads_images(self.model.config))
+        if checkpoint.unused or checkpoint.missing:
             self._check_task()
-        raise_mismatches(
-            f"The weights of {self.files.name} do not fit its config.json",
-            {name: x.shape for name, x in state.items()},
-            {name: self.tensor(name).shape for name in self._keys},
-        )
+        checkpoint.check_shapes()
         for name, x in state.items():
             if not isinstance(x, torch.nn.Parameter):
-                self._set(name, self.tensor(name).to(x.dtype, copy=True))
-            elif (dtype := self.tensor(name).dtype).itemsize < 2 or not dtype.is_floating_point:
+                setattr(*self._place(name), checkpoint.tensor(name).to(x.dtype, copy=True))
+            elif (dtype := checkpoint.dtype(name)).itemsize < 2 or not dtype.is_floating_point:
                 raise self.unsupported(f"it is quantized already ({name} is {dtype})")
+        return checkpoint
 
     def _check_task(self) -> None:
         """Refuse a decoder that was saved with another head than a language model's, or none."""
-        causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
         for name in self.files.raw_config.get("architectures") or ():
-            if name not in causal and hasattr(transformers, name):
+            if name not in _PREDICT_TOKENS and hasattr(transformers, name):
                 raise self.unsupported(f"it was saved as {name}, which does not predict tokens")
 
 

@@ -162,16 +162,16 @@ def _with_nan(own):
 
 
 UNSUPPORTED = {
-    "mixture of experts": lambda f: tiny.save(
-        f, "mixtral", num_key_value_heads=1, intermediate_size=8
-    ),
     "encoder-decoder": lambda f: hf.T5Config().save_pretrained(f),
     "it is an encoder": lambda f: hf.BertConfig().save_pretrained(f),
     "saved as LlamaForSequenceClassification": lambda f: hf.LlamaForSequenceClassification(
         hf.AutoConfig.from_pretrained(f)
     ).save_pretrained(f),
     "not a causal language model": lambda f: hf.ViTConfig().save_pretrained(f),
-    "other inputs than text": lambda f: hf.Gemma3Config().save_pretrained(f),
+    "other inputs than text and images": lambda f: hf.CLIPConfig().save_pretrained(f),
+    r"MXFP4.*dequantize=True": lambda f: edit_config(
+        f, quantization_config={"quant_method": "mxfp4"}
+    ),
     "not causal": lambda f: tiny.save(f, "gemma3", use_bidirectional_attention=True),
     "quantized already": lambda f: edit_config(f, quantization_config={"quant_method": "gptq"}),
     "does not know": lambda f: edit_config(f, model_type="unheard-of"),

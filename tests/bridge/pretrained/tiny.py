@@ -1,5 +1,7 @@
 """Random models of each family, saved as transformers saves them."""
 
+import copy
+
 import tokenizers
 import torch
 import transformers as hf
@@ -38,13 +40,57 @@ FAMILIES = {
     ),
     "neox": ("gpt_neox", _MLP),
 }
+_ONE = {**_GROUPED, "num_hidden_layers": 1}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_LOCAL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 32}
+MIXTURES_AND_HYBRIDS = {
+    "qwen3-moe": ("qwen3_moe", {**_ONE, **_EXPERTS}),
+    "mixtral": ("mixtral", {**_ONE, **_LOCAL_EXPERTS}),
+    "gpt-oss": (
+        "gpt_oss",
+        {**_ONE, **_LOCAL_EXPERTS, "sliding_window": 5, "max_position_embeddings": 131072},
+    ),
+    "lfm2": ("lfm2", {**_GROUPED, "full_attn_idxs": [1], "block_auto_adjust_ff_dim": False}),
+    "qwen3-next": (
+        "qwen3_next",
+        {
+            **_GROUPED,
+            **_EXPERTS,
+            "layer_types": ["linear_attention", "full_attention"],
+            "shared_expert_intermediate_size": 32,
+            "linear_key_head_dim": 16,
+            "linear_value_head_dim": 16,
+            "linear_num_key_heads": 1,
+            "linear_num_value_heads": 2,
+        },
+    ),
+}
+_TOWER = {"hidden_size": 16, "intermediate_size": 16}
+_PATCHES = {"image_size": 8, "patch_size": 4, "num_hidden_layers": 2, "num_attention_heads": 2}
+VISION_LANGUAGE = {
+    "gemma3-vision": (
+        "gemma3",
+        {**_ONE, "sliding_window": 5, "query_pre_attn_scalar": 16},
+        {"vision_config": {**_TOWER, **_PATCHES}, "mm_tokens_per_image": 4},
+    ),
+    "qwen2.5-vl": (
+        "qwen2_5_vl",
+        {**_ONE, "rope_parameters": {"rope_type": "default", "mrope_section": [2, 3, 3]}},
+        {"vision_config": {**_TOWER, "depth": 1, "num_heads": 2, "out_hidden_size": 32}},
+    ),
+    "llava": ("llava", _ONE, {"vision_config": {**_TOWER, **_PATCHES}}),
+}
 
 
 def build(family, **changes):
     """Its weights are large enough for masks and positions to matter, and no bias is zero."""
-    kind, settings = FAMILIES.get(family, (family, {}))
-    config = hf.AutoConfig.for_model(kind, **_COMMON | settings | changes)
-    model = hf.AutoModelForCausalLM.from_config(config)
+    if family in VISION_LANGUAGE:
+        kind, text, others = copy.deepcopy(VISION_LANGUAGE[family])
+        config = hf.AutoConfig.for_model(kind, text_config=_COMMON | text | changes, **others)
+    else:
+        kind, settings = (FAMILIES | MIXTURES_AND_HYBRIDS).get(family, (family, {}))
+        config = hf.AutoConfig.for_model(kind, **_COMMON | settings | changes)
+    model = _auto_class(config).from_config(config)
     generator = torch.Generator().manual_seed(0)
     for x in model.parameters():
         x.data = (x.ndim == 1) * x.data + 0.2 * torch.randn(x.shape, generator=generator)
@@ -65,7 +111,13 @@ def save(folder, family="llama", dtype=torch.bfloat16, **changes):
 
 
 def load(folder, **options):
-    return hf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
+    auto_class = _auto_class(hf.AutoConfig.from_pretrained(folder))
+    return auto_class.from_pretrained(folder, **{"dtype": torch.float32} | options)
+
+
+def _auto_class(config):
+    has_tower = hasattr(config, "vision_config")
+    return hf.AutoModelForImageTextToText if has_tower else hf.AutoModelForCausalLM
 
 
 @torch.no_grad()

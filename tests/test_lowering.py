@@ -40,7 +40,7 @@ FORMATS = [
     *MX_ELEMENTS,
     *("fixed8.4", "e4m3-nosub", "bfp8", "bfp4-t16x16", "hbfp8", "mxfp4-ceil", "nvfp4"),
     *("int4-g64", "int3-g32-asym", "int8-channel-absmax", "fp8_e4m3-scaled"),
-    *("hif4", "nvfp4-4over6", "posit8-scaled-by-lns8.3"),
+    *("hif4", "nvfp4-4over6", "posit8-scaled-by-lns8.3", "q4_k"),
 ]
 
 

@@ -87,6 +87,16 @@ class ArrayBlocks:
         outer = Blocking(inner.counts, axes, tuple(-(-n // length) for n in blocking.sizes))
         return ArrayBlocks(inner, self.like), ArrayBlocks(outer, None)
 
+    def stacked(self, x: Array) -> Array:
+        inner = self.blocking.inner_axes
+        split = jnp.moveaxis(self.blocking.split(x), inner, range(len(inner)))
+        return split.reshape(self.size, *self.blocking.counts)
+
+    def unstacked(self, stacked: Array) -> Array:
+        inner = self.blocking.inner_axes
+        split = stacked.reshape((*self.blocking.sizes, *self.blocking.counts))
+        return self.blocking.merge(jnp.moveaxis(split, range(len(inner)), inner))
+
     def divide(self, numerator: Array, denominator: Array | float) -> Array:
         return exact.divide(numerator, denominator)
 

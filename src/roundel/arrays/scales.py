@@ -25,7 +25,8 @@ def fit_scales(
     name = f"{type(format.scaling).__name__}.fit"
     if not isinstance(scales, Scales):
         raise TypeError(f"{name} must return roundel.Scales, not {type(scales).__name__}.")
-    for field, shape in zip(Scales._fields, (blocking.counts, blocking.counts, ()), strict=True):
+    shapes = (*blocking.counts, *format.scaling.entry_shape), blocking.counts, ()
+    for field, shape in zip(Scales._fields, shapes, strict=True):
         part = getattr(scales, field)
         if part is not None and jnp.shape(part) != shape:
             raise ValueError(
@@ -79,7 +80,7 @@ class Units:
     scales: Scales
 
     def into(self, x: Array) -> Array:
-        """x / scale."""
+        """(x - offset) / scale."""
         return self.format.scaling.into(x, self.scales, ArrayBlocks(self.blocking, x))
 
     def roughly_into(self, x: Array) -> Array:
@@ -93,7 +94,7 @@ class Units:
         return values if self.scales.zero_point is None else values - self._zero_point(values)
 
     def out_of(self, values: Array) -> Array:
-        """(element - zero point) * scale."""
+        """(element - zero point) * scale + offset."""
         values = self.remove_zero_point(values)
         return self.format.scaling.out_of(values, self.scales, ArrayBlocks(self.blocking, values))
 

@@ -44,6 +44,7 @@ _NAMED: dict[str, Format] = {
     **NAMED_FLOATS,
     **{name: MX(element) for name, element in MX_ELEMENTS.items()},
     "nvfp4": NVFP4(),
+    **{f"q{bits}_0": Int(bits, 32) for bits in (4, 5, 8)},
 }
 _HEADS: dict[str, Callable[..., Any]] = {
     r"bfp(\d+)": lambda bits: functools.partial(BFP, bits - 1),

@@ -6,8 +6,31 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from roundel.formats.scaled import element_of
+from roundel.arrays.blocks import ArrayBlocks
+from roundel.formats.scalings.search import expected_errors
 from roundel.learned.weights import Start, Weight
+
+
+def with_best_scales(
+    weight: Weight, start: Start, cost: Array | float, luck: Array | float = 1.0
+) -> Start:
+    """The start whose scales leave the least sum of `cost` times `expected_errors`.
+
+    `cost` and `luck` are numbers, or have one for each of the weight's values.
+    """
+    format, span = weight.format, start.span
+    if span is None:
+        return start
+    blocks = ArrayBlocks(weight.blocking, start.values, span.largest)
+    scales = format.scaling.search(start.values, format.element, blocks, cost, luck)
+    if scales is not None:
+        return start._replace(span=span.at(format, scales))
+
+    def errors(candidate: Start) -> Array:
+        _, zero, scale = weight.soft_scales(candidate)
+        return cost * expected_errors(format.element, start.values + zero * scale, scale, luck)
+
+    return with_best_spans(weight, start, errors)
 
 
 def with_best_spans(weight: Weight, start: Start, errors: Callable[[Start], Array]) -> Start:
@@ -27,23 +50,3 @@ def with_best_spans(weight: Weight, start: Start, errors: Callable[[Start], Arra
     factors = jnp.array([1.0, *weight.format.scaling.candidates()], jnp.float32)
     best = factors[jnp.argmin(lax.map(error, factors), 0)]
     return start._replace(span=span.times(best, best))
-
-
-def expected_errors(weight: Weight, start: Start, luck: Array | float = 1.0) -> Array:
-    """Squared errors, of values that will be shifted before they are rounded.
-
-    Clipping stays, but of a value's nearness to the grid only the share `luck` does.
-    """
-    element, (inverse, zero, scale) = element_of(weight.format), weight.soft_scales(start)
-    position = start.values * inverse + zero
-    inside = jnp.clip(position, element.min, element.max)
-    now = jnp.square(inside - element.round(inside, jnp.round))
-    usual = jnp.square(element.spacing(inside)[1]) / 12
-    return jnp.square(scale) * (jnp.square(position - inside) + usual + luck * (now - usual))
-
-
-def with_best_scales(
-    weight: Weight, start: Start, cost: Array | float, luck: Array | float = 1.0
-) -> Start:
-    """The start whose scales leave the least sum of `cost` times `expected_errors`."""
-    return with_best_spans(weight, start, lambda each: cost * expected_errors(weight, each, luck))

@@ -1,14 +1,19 @@
 """Scales that can be tuned, and yet always have the value that is stored."""
 
+import dataclasses
+import functools
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from roundel.arrays import fusion, packing
 from roundel.arrays.blocking import Blocking
 from roundel.arrays.blocks import ArrayBlocks
 from roundel.arrays.maxima import block_amax
+from roundel.arrays.qarray import QArray
 from roundel.arrays.scales import Scales, fit_scales, scale_values
 from roundel.formats.scaled import ScaledFormat
 from roundel.learned.straight import straight_through
@@ -27,12 +32,20 @@ class Span(NamedTuple):
     """The whole weight's largest magnitude, which fixes NVFP4's tensor scale."""
     weight: Array | None = None
     """The values that the span began with, for a scaling that reads more than their range."""
+    found: tuple[Scales, Array] | None = None
+    """Scales that a search chose, and the extent at the time. They grow and shrink with it."""
 
     @classmethod
     def of(cls, format: ScaledFormat, values: Array, blocking: Blocking) -> "Span":
         below, above = _sides(values, blocking)
         largest = jnp.max(jnp.maximum(below, above), initial=0)
+        if format.scaling.fit_searches:
+            return cls(below, above, largest).at(format, fit_scales(format, values, blocking))
         return cls(below, above, largest, None if format.scaling.fits_range else values)
+
+    def at(self, format: ScaledFormat, scales: Scales) -> "Span":
+        """The span that stands for `scales`, in place of those of the format's rule."""
+        return self._replace(found=(scales, self.extent(format)))
 
     def times(self, below: Any, above: Any) -> "Span":
         return self._replace(below=self.below * below, above=self.above * above)
@@ -45,7 +58,7 @@ class Span(NamedTuple):
 
     def extent(self, format: ScaledFormat) -> Array:
         """What the scale is proportional to."""
-        if not format.scaling.has_zero_point:
+        if not (format.scaling.has_zero_point or format.scaling.has_offset):
             return jnp.where(self.below > self.above, self.below, self.above)
         return self.below + self.above
 
@@ -55,18 +68,19 @@ def fitted(format: ScaledFormat, span: Span, blocking: Blocking) -> Scales:
 
     The tensor's amax is held still: were its scale to move, it would round every block's anew.
     """
-    below, above, largest, weight = lax.stop_gradient(span)
+    below, above, largest, weight, found = span = lax.stop_gradient(span)
+    if found is not None:
+        return multiplied(format, found[0], _ratio(span.extent(format), found[1]))
     if weight is not None:
         ends = zip((below, above), _sides(weight, blocking), strict=True)
-        down, up = (
-            blocking.expand(jnp.where(new == old, 1, new / _nonzero(old))) for new, old in ends
-        )
+        down, up = (blocking.expand(_ratio(new, old)) for new, old in ends)
         return fit_scales(format, weight * jnp.where(weight < 0, down, up), blocking, largest)
     # Blocks that hold just the two ends of their span have the same scales.
     pairs = jnp.stack([-below.ravel(), above.ravel()], -1)
     scales = fit_scales(format, pairs, Blocking(pairs.shape, ((0,), (1,)), (1, 2)), largest)
-    block, zero_point = (None if part is None else part.reshape(below.shape) for part in scales[:2])
-    return Scales(block, zero_point, scales.tensor)  # type: ignore[arg-type]
+    block = scales.block.reshape((*below.shape, *format.scaling.entry_shape))
+    zero_point = None if scales.zero_point is None else scales.zero_point.reshape(below.shape)
+    return Scales(block, zero_point, scales.tensor)
 
 
 def multiplied(format: ScaledFormat, scales: Scales, factor: Array) -> Scales:
@@ -80,7 +94,8 @@ def differentiable(
 ) -> tuple[Array, Array | float, Array]:
     """For each element: one over its scale, its zero point, and its scale times `factor`.
 
-    Each has its stored value, and the derivative that it would have were it not rounded.
+    Each has its stored value, and the derivative that it would have were it not rounded. An
+    offset counts as a zero point that is no whole number, and that a change of scale leaves still.
     """
     stored, extent = fitted(format, span, blocking), span.extent(format)
     # An all-zero block has a scale so small that its square, in a derivative, would be zero.
@@ -103,10 +118,80 @@ def differentiable(
         0.0 if zero is None else spread(zero),
         spread(final),
     )
-    within = format.scaling.within(stored.block, ArrayBlocks(blocking, None))
+    blocks = ArrayBlocks(blocking, None)
+    within = format.scaling.within(stored.block, blocks)
     if within is not None:
+        within = jnp.where(within == 0, 2.0**-30, within)
         inverse, final = inverse / within, final * within
+    offsets = format.scaling.offsets(stored.block, blocks)
+    if offsets is not None:
+        zero_point = lax.stop_gradient(-offsets * inverse)
     return inverse, zero_point, final
+
+
+def factor_shape(array: QArray) -> tuple[int, ...]:
+    """The shape of what has one number for each of a stored array's blocks."""
+    assert array.scale is not None
+    return array.scale.shape[: array.scale.ndim - len(_format_of(array).scaling.entry_shape)]
+
+
+def elements_of(array: QArray) -> Array:
+    """The float32 element that each of a stored array's codes stands for."""
+    if array.shape != array.item_shape:
+        return jax.vmap(elements_of)(array)
+    element = _format_of(array).element
+    return element.from_codes(packing.unpack(array.codes, element.bits, array.shape))
+
+
+def rescaled(array: QArray, factor: Array, offset_factor: Array | None = None) -> QArray:
+    """The same codes, with each block's values times `factor`, as nearly as can be stored.
+
+    `offset_factor` further multiplies the offsets of a scaling that has them.
+    """
+    format, scales = _format_of(array), array.scales
+    assert scales is not None
+    stored = multiplied(format, scales, factor).block
+    if offset_factor is not None:
+        stored = format.scaling.offsets_multiplied(stored, offset_factor)
+    return dataclasses.replace(array, scale=stored)
+
+
+def soft_values(
+    array: QArray, elements: Array, factor: Array, offset_factor: Array | None = None
+) -> Array:
+    """The float32 values of `elements` under `rescaled`'s scales, differentiable in all three."""
+    if array.shape != array.item_shape:
+        return jax.vmap(soft_values)(array, elements, factor, offset_factor)
+    format, before = _format_of(array), array.scales
+    after = rescaled(array, *lax.stop_gradient((factor, offset_factor))).scales
+    assert before is not None and after is not None
+    blocking = Blocking.of(format, array.shape, array.axis)
+    blocks = ArrayBlocks(blocking, None)
+
+    if before.zero_point is not None:
+        elements -= blocking.expand(before.zero_point.astype(jnp.float32))
+    within = format.scaling.within(before.block, blocks)
+    if within is not None:
+        elements *= within
+    stored = fusion.computed_once(scale_values(format, after), array.shape)
+    scale = straight_through(stored, scale_values(format, before) * factor)
+    values = elements * blocking.expand(scale)
+    if not format.scaling.has_offset:
+        return values
+    offsets = functools.partial(format.scaling.offsets, blocks=blocks)
+    whole_factor = factor if offset_factor is None else factor * offset_factor
+    unrounded = offsets(before.block) * blocking.expand(whole_factor)
+    return values + straight_through(offsets(after.block), unrounded)
+
+
+def _format_of(array: QArray) -> ScaledFormat:
+    assert isinstance(array.format, ScaledFormat)
+    return array.format
+
+
+def _ratio(new: Array, old: Array) -> Array:
+    """Exactly 1 for what has not changed, which a quotient need not be under jit."""
+    return jnp.where(new == old, 1, new / _nonzero(old))
 
 
 def _sides(values: Array, blocking: Blocking) -> tuple[Array, Array]:

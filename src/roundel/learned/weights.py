@@ -14,7 +14,7 @@ from roundel.arrays import exact, grid
 from roundel.arrays.blocking import Axis, Blocking
 from roundel.arrays.qarray import QArray
 from roundel.arrays.scales import Scales, Units
-from roundel.formats.elements.protocol import round_at_boundaries
+from roundel.formats.elements.protocol import nearest_element, round_at_boundaries
 from roundel.formats.float32 import saturate
 from roundel.formats.scaled import ScaledFormat, element_of
 from roundel.learned import scaling
@@ -76,6 +76,10 @@ class Weight:
     def has_scales(self) -> bool:
         return isinstance(self.format, ScaledFormat)
 
+    @property
+    def has_offset(self) -> bool:
+        return self.has_scales and bool(self.format.scaling.has_offset)
+
     def plain_start(self, leaf: Array) -> Start:
         """The start at which nothing differs from `encode`."""
         # Without the barrier, XLA takes minutes to fold the block maxima of a large constant.
@@ -110,10 +114,8 @@ class Weight:
 
     def encode(self, start: Start, rounding: Rounding) -> QArray:
         """The weight as it is stored."""
-        scales = self.fitted_scales(start)
-        on_grid = self.on_grid(start.values, scales, rounding)
-        if scales is not None and start.factor is not None:
-            scales = scaling.multiplied(self.format, scales, start.factor)
+        on_grid = self.on_grid(start.values, self.fitted_scales(start), rounding)
+        scales = self._final_scales(start) if self.has_scales else None
         return QArray.from_elements(on_grid, scales, self.format, self.axis, self.dtype)
 
     def on_grid(self, values: Array, scales: Scales | None, rounding: Rounding) -> Array:
@@ -126,12 +128,18 @@ class Weight:
     def soft(self, start: Start, rounding: Rounding, masked: bool) -> Array:
         """What `encode` would store, but differentiable in `start` and through `rounding`."""
         element, (inverse, zero, final) = element_of(self.format), self.soft_scales(start)
-        x = start.values * inverse
+        # A zero point is added after rounding, and an offset, which is no whole step, before.
+        before, after = (zero, 0.0) if self.has_offset else (0.0, zero)
+        x = start.values * inverse + before
         origin, step = element.spacing(lax.stop_gradient(x))
-        free = origin + rounding((x - origin) / step) * step + zero
+        free = origin + rounding((x - origin) / step) * step + after
         bounded = saturate(free, element.min, element.max)
         bounded = bounded if masked else straight_through(bounded, free)
-        return ((bounded - zero) * final).astype(self.dtype)
+        values = (bounded - zero) * final
+        if self.has_offset:  # A scale and its offset are rounded apart when they are stored.
+            units = Units(self.format, self.blocking, self._final_scales(start))
+            values = straight_through(units.out_of(lax.stop_gradient(bounded)), values)
+        return values.astype(self.dtype)
 
     def soft_scales(self, start: Start) -> tuple[Any, ...]:
         """For each element: what takes it to the grid's units, its zero point, and its scale."""
@@ -141,9 +149,19 @@ class Weight:
 
     def rounded(self, values: Array, scale: Array, zero: Array) -> Array:
         """What nearest rounding makes of `values`, given each one's scale and zero point."""
-        element = element_of(self.format)
-        steps = round_at_boundaries(element, exact.divide(values, scale), jnp.round) + zero
-        return (saturate(steps, element.min, element.max) - zero) * scale
+        element, position = element_of(self.format), exact.divide(values, scale)
+        if self.has_scales and self.format.scaling.has_zero_point:  # It must not decide a tie.
+            steps = round_at_boundaries(element, position, jnp.round) + zero
+            return (saturate(steps, element.min, element.max) - zero) * scale
+        return (nearest_element(element, position + zero) - zero) * scale
+
+    def _final_scales(self, start: Start) -> Scales:
+        """The scales that are stored."""
+        scales = self.fitted_scales(start)
+        assert scales is not None
+        if start.factor is None:
+            return scales
+        return scaling.multiplied(self.format, scales, lax.stop_gradient(start.factor))
 
     def _in_units(self, values: Array, scales: Scales | None) -> Array:
         return values if scales is None else Units(self.format, self.blocking, scales).into(values)

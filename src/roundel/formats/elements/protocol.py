@@ -61,6 +61,8 @@ class Element(Format):
 
     def spacing(self, x: Array) -> tuple[Array | float, Array]:
         """An origin and a step, such that the neighbours of `x` are whole steps from the origin."""
+        if self._rounds_by_table:
+            return tabulated(self).spacing(x)
         x = float32.saturate(x, self.min, self.max)
         below = self.round(x, jnp.floor)
         step = self.round(x, lambda position: jnp.floor(position) + 1) - below
@@ -117,6 +119,10 @@ class Element(Format):
     @property
     def _has_table(self) -> bool:
         return self._decodes and self.bits <= MOST_BITS
+
+    @property
+    def _rounds_by_table(self) -> bool:
+        return self._has_table and type(self).round is Element.round
 
     def _table(self, member: str, use: str) -> Table:
         if self._has_table:
@@ -182,6 +188,13 @@ def round_at_boundaries(element: Element, x: Array, to_integer: ToInteger) -> Ar
         return to_integer(jnp.where(position == lower, position, lower + fraction))
 
     return element.round(x, steered)
+
+
+def nearest_element(element: Element, x: Array) -> Array:
+    """Rounding to nearest that saturates, in the fewest operations."""
+    if element._rounds_by_table and type(element).boundary is Element.boundary:
+        return tabulated(element).nearest(x)
+    return float32.saturate(round_at_boundaries(element, x, jnp.round), element.min, element.max)
 
 
 def top_exponent(element: Element) -> int:

@@ -51,6 +51,22 @@ class Table(NamedTuple):
         steps = steps_up(inside, below, above, is_odd, to_integer)
         return jnp.where(jnp.isnan(x), x, jnp.where(steps > 0, above, below))
 
+    def nearest(self, x: Array) -> Array:
+        """`round` to nearest, within the range, by one comparison for each value."""
+        values = self.values
+        middles = values[:-1] / 2 + values[1:] / 2
+        ties_down = (np.arange(len(middles)) - np.searchsorted(values, 0)) % 2 == 0
+        # XLA takes the float just above zero for zero.
+        above = np.where(middles == 0, float32.SMALLEST_NORMAL, np.nextafter(middles, values[1:]))
+        starts = np.concatenate([values[:1], np.where(ties_down, above, middles)], dtype=np.float32)
+        return jnp.where(jnp.isnan(x), x, by_interval(x, starts, values)[0])
+
+    def spacing(self, x: Array) -> tuple[Array, Array]:
+        """As `Element.spacing`. The highest value has the step that leads to it."""
+        steps = np.diff(self.values, append=2 * self.values[-1:] - self.values[-2])
+        below, step = by_interval(x, self.values, self.values, steps)
+        return below, step
+
     def to_codes(self, values: Array) -> Array:
         (codes,) = by_interval(values, self.values, self.codes)
         for infinity, code in self.infinities:

@@ -10,6 +10,7 @@ from roundel.formats import float32
 from roundel.formats.base import check_choice
 from roundel.formats.elements import NAMED_FLOATS, Element
 from roundel.formats.scalings.protocol import Block, Blocks, RoundTo, Scales, Scaling, is_narrow
+from roundel.formats.scalings.search import Grid, Search
 
 SCALE_DTYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32"}
 """The types that are stored as themselves, and their short names. Others are stored as codes."""
@@ -78,6 +79,20 @@ class FloatScaling(Scaling):
         zero_point = jnp.clip(jnp.nan_to_num(zero_point), element.min, element.max)
         return Scales(stored, zero_point.astype(jnp.int8 if element.bits <= 8 else jnp.int16))
 
+    def search(
+        self, x: Array, element: Element, blocks: Blocks, cost: Array | float, luck: Array | float
+    ) -> Scales | None:
+        """Only the rule "extreme" allows scales of either sign."""
+        if self.rule != "extreme" or not self.is_fine:
+            return None
+
+        def storable(grid: Grid) -> Grid:
+            return grid._replace(scale=self._rounded(grid.scale))
+
+        search = Search(x, element, blocks, cost, luck)
+        plain = search.by_extreme(blocks.extreme(x))
+        return Scales(self._encoded(search.best(plain, search.ranges(plain)[0], storable).scale))
+
     def fit_state(
         self, x: Array, element: Element, blocks: Blocks, round_to: RoundTo
     ) -> tuple[Scales, Scales | None]:
@@ -96,13 +111,15 @@ class FloatScaling(Scaling):
         return self.dtype.from_codes(stored.astype(jnp.uint32))
 
     def store(self, scale: Array) -> Array:
+        return self._encoded(self._rounded(scale))
+
+    def _rounded(self, scale: Array) -> Array:
         """Never zero, never infinite, and NaN for what was not finite."""
         kind = self._type
         size = jnp.clip(jnp.abs(scale), max(kind.smallest, float32.SMALLEST_NORMAL), kind.max)
         if self.dtype != "float32":  # A cast would do, but XLA may drop one before an upcast.
             size = kind.round(size, jnp.round)
-        signed = jnp.where(jnp.isfinite(scale), jnp.where(scale < 0, -size, size), jnp.nan)
-        return self._encoded(signed)
+        return jnp.where(jnp.isfinite(scale), jnp.where(scale < 0, -size, size), jnp.nan)
 
     def factors_out(self, element: Element, block: Block) -> bool:
         return block in (None, "channel") and is_narrow(element)

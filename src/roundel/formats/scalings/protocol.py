@@ -22,7 +22,7 @@ class Scales(NamedTuple):
     """A scaled array's scales, as they are stored."""
 
     block: Array
-    """One entry a block, of any dtype: a float, a code, or a word of several fields."""
+    """One entry a block, of any dtype: a float, a code, or a word or a row of several fields."""
     zero_point: Array | None = None
     """One a block: the element that stands for zero, on a grid of even steps."""
     tensor: Array | None = None
@@ -67,6 +67,12 @@ class Blocks(Protocol):
     def nested(self, length: int) -> tuple["Blocks", "Blocks"]:
         """Cut runs in shorter ones. Gives those, and the present blocks over their entries."""
 
+    def stacked(self, x: Array) -> Array:
+        """Each block's elements along a new first axis. A short block is padded with zeros."""
+
+    def unstacked(self, stacked: Array) -> Array:
+        """The inverse of `stacked`."""
+
     def divide(self, numerator: Array, denominator: Array | float) -> Array:
         """A correctly rounded quotient, which `/` is not under jit. 0 over anything is 0."""
 
@@ -74,8 +80,9 @@ class Blocks(Protocol):
 class Scaling(abc.ABC):
     """The base of a rule for blocks' scales. A subclass is hashable, as a frozen dataclass is.
 
-    A value is (element - zero point) * `values` * `within` * the tensor's scale. A subclass needs
-    `fit`; `values`, unless it stores plain floats; and `store`, if its scales are to be tuned.
+    A value is (element - zero point) * `values` * `within` * the tensor's scale + `offsets`. A
+    subclass needs `fit`; `values`, unless it stores plain floats; and `store`, if its scales are to
+    be tuned.
 
     >>> import dataclasses, roundel as rd
     >>> @dataclasses.dataclass(frozen=True)
@@ -92,6 +99,18 @@ class Scaling(abc.ABC):
     """Whether a stored scale can move by a percent, so that whole-model tuning may move it."""
     fits_range = False
     """Whether `fit` reads only each block's lowest and highest value, which is cheaper to tune."""
+    fit_searches = False
+    """Whether `fit` is too slow for each step of tuning, which then multiplies its first result."""
+
+    @property
+    def entry_shape(self) -> tuple[int, ...]:
+        """The shape of one block's entry in `Scales.block`."""
+        return ()
+
+    @property
+    def has_offset(self) -> bool:
+        """Whether there are `offsets`. Such a scaling has no zero point."""
+        return False
 
     @property
     def has_nan(self) -> bool:
@@ -122,11 +141,17 @@ class Scaling(abc.ABC):
         """Where parts of a block have scales of their own: each element's further factor."""
         return None
 
+    def offsets(self, stored: Array, blocks: Blocks) -> Array | None:
+        """What is added to each element once it is scaled. It need not be whole steps."""
+        return None
+
     def check(self, element: Element, block: Block) -> None:  # noqa: B027 (optional)
         """Raise a ValueError for an element or a block that this scaling cannot serve."""
 
     def into(self, x: Array, scales: Scales, blocks: Blocks) -> Array:
-        """x over its scale."""
+        """x, less any offset, over its scale."""
+        if self.has_offset:
+            x = x - self.offsets(scales.block, blocks)
         return blocks.divide(x, self._of_elements(scales, blocks))
 
     def roughly_into(self, x: Array, scales: Scales, blocks: Blocks) -> Array:
@@ -134,12 +159,26 @@ class Scaling(abc.ABC):
         return self.into(x, scales, blocks)
 
     def out_of(self, elements: Array, scales: Scales, blocks: Blocks) -> Array:
-        """Elements times their scales."""
-        return elements * self._of_elements(scales, blocks)
+        """Elements times their scales, plus any offsets."""
+        scaled = elements * self._of_elements(scales, blocks)
+        return scaled + self.offsets(scales.block, blocks) if self.has_offset else scaled
 
     def multiplied(self, stored: Array, factor: Array) -> Array:
-        """Each entry of `Scales.block`, for a scale that is about `factor` times as large."""
+        """Each entry of `Scales.block`, for values that are about `factor` times as large."""
         return self.store(self.values(stored) * factor)
+
+    def offsets_multiplied(self, stored: Array, factor: Array) -> Array:
+        """`multiplied` for the offsets alone."""
+        raise NotProvidedError(self, "offsets_multiplied", "tuning offsets")
+
+    def search(
+        self, x: Array, element: Element, blocks: Blocks, cost: Array | float, luck: Array | float
+    ) -> Scales | None:
+        """The scales with the least sum of `cost` times `search.expected_errors`, for the solver.
+
+        With None, the solver tries `fit` on each of the `candidates`.
+        """
+        return None
 
     def candidates(self) -> Sequence[float]:
         """The factors on a block's range that a search for the best scale tries."""

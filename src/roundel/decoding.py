@@ -4,8 +4,10 @@ import codecs
 import contextlib
 import io
 import itertools
+import json
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import charset_normalizer
@@ -44,6 +46,17 @@ def decode_text(data: bytes) -> str:
     """A small file's text, without a byte-order mark."""
     with open_text(io.BytesIO(data), "The file") as (file, _):
         return file.read().removeprefix("\ufeff")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object that a JSON file holds."""
+    try:
+        content = json.loads(decode_text(path.read_bytes()))
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold keys with their values.")
+    return content
 
 
 def detect_encoding(head: bytes, name: str) -> str:

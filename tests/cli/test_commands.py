@@ -15,9 +15,9 @@ import roundel as rd
 from roundel.cli import main
 from roundel.llm.settings import Settings
 from roundel.ops.names import PRESETS
+from roundel.runs.checkpoints import Checkpoints
 from roundel.train import loop, results
 from roundel.train.arms import Arm
-from roundel.train.checkpoints import Checkpoints
 from roundel.train.experiment import Experiment
 from roundel.train.model import Transformer
 
@@ -91,7 +91,7 @@ def test_train_reports_each_format_and_resumes_to_the_same_bits(roundel, tmp_pat
 
     monkeypatch.setattr(Checkpoints, "save", save_and_stop_once)
     assert "resumes" in roundel(line + "broken", 130)
-    assert "another seed" in roundel(line + "broken --seed 1", 2)
+    assert "seed was 0, and is now 1" in roundel(line + "broken --seed 1", 2)
     programs.clear()  # A resumed run compiles its own.
     roundel(line + "broken")
     assert len(saved) == 16

@@ -19,8 +19,8 @@ from flax import serialization
 
 import roundel as rd
 from roundel.llm.settings import Settings
+from roundel.runs.checkpoints import Checkpoints
 from roundel.train.arms import Arm
-from roundel.train.checkpoints import Checkpoints
 from roundel.train.experiment import Experiment, default_config
 from roundel.train.loop import train_arm
 from roundel.train.model import CONTEXT, Transformer

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
+from roundel.runs.checkpoints import Checkpoints
 from roundel.train.arms import Arm
-from roundel.train.checkpoints import Checkpoints
 from roundel.train.experiment import Experiment, default_config
 from roundel.train.loop import train_arm
 from roundel.train.model import CONTEXT, Transformer

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
+from roundel.runs.checkpoints import Checkpoints
 from roundel.train import results
-from roundel.train.checkpoints import Checkpoints
 
 FINISHED = Path(__file__).parents[1] / "released/v0.1.0/finished-training"
 

@@ -14,9 +14,9 @@ import numpy as np
 import pytest
 
 from roundel.cli import main
+from roundel.runs.checkpoints import Checkpoints
 from roundel.train import results
 from roundel.train.arms import Arm
-from roundel.train.checkpoints import Checkpoints
 from roundel.train.experiment import Experiment, default_config
 from roundel.train.layout import Layout, Parallel
 from roundel.train.loop import train_arm

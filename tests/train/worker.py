@@ -10,7 +10,8 @@ import time
 import flax.linen as nn
 
 from roundel.cli import main
-from roundel.train import processes, results
+from roundel.runs import processes
+from roundel.train import results
 from roundel.train.experiment import Experiment
 from roundel.train.model import BYTE_VALUES, Transformer
 from roundel.train.text import Corpus

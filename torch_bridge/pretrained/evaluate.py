@@ -14,10 +14,10 @@ import transformers
 
 from roundel.llm.calibration import read_windows
 from roundel.llm.perplexity import score
+from roundel.runs.progress import Progress
+from roundel.runs.report import read_report
 from roundel.spelling import did_you_mean
 from torch_bridge.pretrained.files import ModelFiles, check_length, why_not_causal
-from torch_bridge.pretrained.progress import Progress
-from torch_bridge.pretrained.report import read_report
 
 DEFAULT_LENGTH = 512
 DTYPES = ("auto", "float32", "bfloat16", "float16")

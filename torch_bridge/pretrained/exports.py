@@ -9,11 +9,11 @@ from typing import Any
 
 from roundel.arrays.qarray import QArray
 from roundel.arrays.quantize import Quantizer
+from roundel.decoding import read_json
 from roundel.export.layers import Origin
 from roundel.formats.names import as_format, require_name
 from roundel.rules import Rules
 from roundel.spelling import did_you_mean
-from torch_bridge.pretrained.files import read_json
 from torch_bridge.pretrained.source import Source
 from torch_bridge.tensors import to_numpy
 

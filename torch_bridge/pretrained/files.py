@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-import safetensors
 import torch
 import transformers
 from huggingface_hub.errors import (
@@ -20,12 +19,19 @@ from huggingface_hub.errors import (
     StrictDataclassError,
 )
 
-from roundel.decoding import decode_text
+from roundel.decoding import read_json
+from roundel.export.shards import INDEX_SUFFIX, WEIGHTS, Shards, read_index
 
-_WEIGHTS = "model.safetensors"
+_INDEX = WEIGHTS + INDEX_SUFFIX
+_PROCESSORS = (
+    *("preprocessor_config.json", "video_preprocessor_config.json"),
+    *("processor_config.json", "chat_template.json"),
+)
+"""What a model needs to read other inputs than text."""
 _VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")
 _COMPANIONS = (
     *_VOCABULARIES,
+    *_PROCESSORS,
     *("tokenizer_config.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.*", "additional_chat_templates/*", "generation_config.json"),
     *("LICENSE*", "NOTICE*"),
@@ -97,32 +103,34 @@ class ModelFiles:
         path = self.find("generation_config.json")
         return {} if path is None else read_json(path)
 
-    @functools.cached_property
+    @property
     def shards(self) -> dict[str, Path]:
         """The file that holds each tensor."""
-        names = [_WEIGHTS]
-        if self.find(_WEIGHTS) is None:
-            if (index := self.find(f"{_WEIGHTS}.index.json")) is None:
-                self._raise_failure(_WEIGHTS, f"{_WEIGHTS}.index.json")
+        return self._stored.files
+
+    @functools.cached_property
+    def _stored(self) -> Shards:
+        names = [WEIGHTS]
+        if self.find(WEIGHTS) is None:
+            if (index := self.find(_INDEX)) is None:
+                self._raise_failure(WEIGHTS, _INDEX)
                 raise ValueError(
-                    f"{self.name} has no {_WEIGHTS}. Weights in .bin or .pt files are pickles, "
+                    f"{self.name} has no {WEIGHTS}. Weights in .bin or .pt files are pickles, "
                     "which can run code, and are never read. If you trust them, load the model in "
                     "transformers, write it with save_pretrained, and give that folder."
                 )
-            names = sorted(set(read_json(index).get("weight_map", {}).values()))
-        shards: dict[str, Path] = {}
-        for name in names:
-            if (path := self.find(name)) is None:
-                self._raise_failure(name)
-                raise ValueError(f"{self.name} lacks {name}. Download the model again.")
-            with _opened(path) as file:
-                shards |= dict.fromkeys(file.keys(), path)
-        return shards
+            names = sorted(set(read_index(index).values()))
+        return Shards(map(self._shard, names), "pt")
+
+    def _shard(self, name: str) -> Path:
+        if (path := self.find(name)) is None:
+            self._raise_failure(name)
+            raise ValueError(f"{self.name} lacks {name}. Download the model again.")
+        return path
 
     def tensor(self, key: str) -> torch.Tensor:
         """A view of the file, which takes memory only where it is read and while it is held."""
-        with _opened(self.shards[key]) as file:
-            return file.get_tensor(key)
+        return self._stored[key]
 
     def digest(self) -> str:
         """A hash of the config and the weights."""
@@ -142,9 +150,10 @@ class ModelFiles:
     def fetch(self, note: Callable[[str], None]) -> None:
         """Download and open all that the export will need, so that it cannot fail for a file."""
         _ = self.tokenizer, self.shards, self.generation
-        for name in "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE":
+        processors = _PROCESSORS if "vision_config" in self.raw_config else ()
+        for name in "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", *processors:
             self.find(name)
-        if lost := [name for name in self._failures if not name.startswith(_WEIGHTS)]:
+        if lost := [name for name in self._failures if not name.startswith(WEIGHTS)]:
             note(
                 f"The hub did not give {', '.join(lost)} ({_cause(self._failures[lost[0]])}). "
                 "If the model has them, the output goes without."
@@ -198,7 +207,7 @@ class ModelFiles:
 
 def check_length(config: Any, length: int) -> None:
     """Refuse windows that are longer than a model's context."""
-    limit = getattr(config, "max_position_embeddings", None)
+    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
     if limit and length > limit:
         raise ValueError(
             f"The model reads at most {limit} tokens at once. Lower --seq-len to that."
@@ -216,17 +225,6 @@ def why_not_causal(config: Any) -> str | None:
     return None
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """The object that a JSON file holds."""
-    try:
-        content = json.loads(decode_text(path.read_bytes()))
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} must hold keys with their values.")
-    return content
-
-
 def _underlying(error: BaseException) -> BaseException:
     """The hub's client blames the connection for a refusal, but keeps the refusal."""
     return (error.__cause__ or error) if isinstance(error, LocalEntryNotFoundError) else error
@@ -240,13 +238,3 @@ def _status(error: BaseException) -> int | None:
 def _cause(error: BaseException) -> str:
     cause = _underlying(error)
     return " ".join(str(cause).split()).rstrip(".") or type(cause).__name__
-
-
-def _opened(path: Path) -> Any:
-    try:
-        return safetensors.safe_open(path, "pt")
-    except safetensors.SafetensorError as error:
-        raise ValueError(
-            f"{path} is cut short or damaged ({error}). Download it again; in a git clone, run "
-            "git lfs pull."
-        ) from None

@@ -16,12 +16,12 @@ from roundel.llm.calibration import check_size, read_windows
 from roundel.llm.pipeline import plan, quantize_model
 from roundel.llm.settings import Settings
 from roundel.rules import as_rules
+from roundel.runs.progress import Progress
+from roundel.runs.report import peak_memory_gib, write_errors, write_report
+from roundel.runs.workspace import Workspace
 from torch_bridge.pretrained.convert import language_model
 from torch_bridge.pretrained.exports import DEFAULT_FORMAT, Exports
 from torch_bridge.pretrained.files import check_length
-from torch_bridge.pretrained.folders import Workspace
-from torch_bridge.pretrained.progress import Progress
-from torch_bridge.pretrained.report import peak_memory_gib, write_errors, write_report
 from torch_bridge.pretrained.source import Source
 from torch_bridge.pretrained.writing import write_windows
 

@@ -1,6 +1,5 @@
 """State dicts in safetensors files, whole or in shards."""
 
-import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,10 +7,9 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
+from roundel.export.shards import INDEX_SUFFIX, METADATA, Shards, read_index, write_shards
 from torch_bridge.mismatches import raise_mismatches
 from torch_bridge.tensors import is_array, to_torch
-
-_INDEX = ".index.json"
 
 
 def read_state_dict(path: str | os.PathLike[str]) -> dict[str, torch.Tensor]:
@@ -19,18 +17,19 @@ def read_state_dict(path: str | os.PathLike[str]) -> dict[str, torch.Tensor]:
     path = Path(path).expanduser()
     if path.is_dir():
         path = _only_checkpoint(path)
-    elif not path.exists() and Path(f"{path}{_INDEX}").exists():
-        path = Path(f"{path}{_INDEX}")
+    elif not path.exists() and Path(f"{path}{INDEX_SUFFIX}").exists():
+        path = Path(f"{path}{INDEX_SUFFIX}")
     if path.suffix.lower() != ".json":
-        return _read_file(path)
-    shard_of = _read_index(path)
-    shards = {name: _read_file(path.parent / name) for name in sorted(set(shard_of.values()))}
+        return dict(Shards([path], "pt"))
+    shard_of = read_index(path)
+    shards = {name: path.parent / name for name in sorted(set(shard_of.values()))}
+    stored = Shards(shards.values(), "pt")
     raise_mismatches(
         f"The shards do not hold what {path} says",
         {f"{name} in {shard}": () for name, shard in shard_of.items()},
-        {f"{name} in {shard}": () for shard, tensors in shards.items() for name in tensors},
+        {f"{name} in {shard}": () for shard in shards for name in stored.names_in[shards[shard]]},
     )
-    return {name: shards[shard][name] for name, shard in shard_of.items()}
+    return {name: stored[name] for name in shard_of}
 
 
 def write_state_dict(
@@ -45,7 +44,7 @@ def write_state_dict(
         raise ValueError(f"{path} should name a file that ends in .safetensors.")
     if shard_bytes is not None and shard_bytes <= 0:
         raise ValueError(f"shard_bytes must be positive, or None for one file, not {shard_bytes}.")
-    index = Path(f"{path}{_INDEX}")
+    index = Path(f"{path}{INDEX_SUFFIX}")
     if (other := index if shard_bytes is None else path).exists():
         raise FileExistsError(f"{other} would be read in place of these weights. Remove it first.")
     for name, value in state.items():
@@ -58,33 +57,25 @@ def write_state_dict(
     path.parent.mkdir(parents=True, exist_ok=True)
     if shard_bytes is None:
         return _write_file(tensors, path)
-    shards: list[dict[str, torch.Tensor]] = []
-    room = 0
-    for name, tensor in tensors.items():
-        if tensor.nbytes > room or not shards:
-            shards.append({})
-            room = shard_bytes
-        shards[-1][name] = tensor
-        room -= tensor.nbytes
-    shard_of = {}
-    for number, shard in enumerate(shards, 1):
-        file = path.with_stem(f"{path.stem}-{number:05}-of-{len(shards):05}")
-        _write_file(shard, file)
-        shard_of.update(dict.fromkeys(shard, file.name))
-    size = sum(tensor.nbytes for tensor in tensors.values())
-    index.write_text(
-        json.dumps({"metadata": {"total_size": size}, "weight_map": shard_of}, indent=2)
+    each = ({name: tensor} for name, tensor in tensors.items())
+    write_shards(
+        path.parent,
+        each,
+        name=path.name,
+        shard_bytes=shard_bytes,
+        save=_write_file,
+        always_index=True,
     )
 
 
 def _write_file(tensors: Mapping[str, torch.Tensor], path: Path) -> None:
     # Safetensors refuses tensors that share memory.
     copies = {k: x.detach().cpu().contiguous().clone() for k, x in tensors.items()}
-    safetensors.torch.save_file(copies, path, metadata={"format": "pt"})
+    safetensors.torch.save_file(copies, path, METADATA)
 
 
 def _only_checkpoint(folder: Path) -> Path:
-    for pattern in (f"*.safetensors{_INDEX}", "*.safetensors"):
+    for pattern in (f"*.safetensors{INDEX_SUFFIX}", "*.safetensors"):
         # macOS leaves a hidden "._" twin beside each file that it copies.
         found = sorted(p for p in folder.glob(pattern) if not p.name.startswith("."))
         if len(found) == 1:
@@ -93,27 +84,3 @@ def _only_checkpoint(folder: Path) -> Path:
             names = ", ".join(p.name for p in found)
             raise ValueError(f"{folder} holds several checkpoints ({names}). Name one of them.")
     raise FileNotFoundError(f"{folder} holds no .safetensors file. Save the weights as one.")
-
-
-def _read_index(path: Path) -> dict[str, str]:
-    try:
-        index = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
-    shard_of = index.get("weight_map") if isinstance(index, dict) else None
-    if not isinstance(shard_of, dict) or not all(isinstance(v, str) for v in shard_of.values()):
-        raise ValueError(f'{path} is no index of shards: it needs a "weight_map" of file names.')
-    return shard_of
-
-
-def _read_file(path: Path) -> dict[str, torch.Tensor]:
-    if not path.is_file():
-        raise FileNotFoundError(f"There is no file {path}.")
-    try:
-        return safetensors.torch.load_file(path)
-    except safetensors.SafetensorError as error:
-        raise ValueError(
-            f"{path} is not a whole safetensors file ({error}). If it was downloaded, fetch it "
-            "again. Pickled checkpoints (.bin, .pt) are never opened: load one that you trust with "
-            "torch.load, and pass the state dict."
-        ) from None

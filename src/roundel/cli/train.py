@@ -5,15 +5,17 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich import box, progress
+from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from roundel.cli.pretrained import Encoding
 from roundel.ops.names import PHASED_PRESETS, PRESETS
-from roundel.train import processes, results
+from roundel.runs import processes
+from roundel.runs.checkpoints import Checkpoints
+from roundel.runs.progress import Progress
+from roundel.train import results
 from roundel.train.arms import BASELINE, Arm
-from roundel.train.checkpoints import Checkpoints
 from roundel.train.experiment import DEFAULT_STEPS, Experiment, default_config, read_config
 from roundel.train.layout import Layout, Parallel
 from roundel.train.loop import History, train_arm
@@ -148,31 +150,21 @@ def _train_all(
     show_epochs: bool,
     watched: bool,
 ) -> list[History]:
-    bars = progress.Progress(
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TextColumn("{task.fields[status]}", markup=False),
-        progress.TimeRemainingColumn(elapsed_when_finished=True),
-        console=Console(stderr=True),
-        refresh_per_second=2,
-        disable=not processes.is_first(),
-    )
+    config, progress = experiment.config, Progress(quiet=not processes.is_first())
 
-    def run(arm: Arm) -> History:
-        task = bars.add_task(arm.name, total=experiment.config.total_steps, status="compiling")
+    def run(number: int, arm: Arm) -> History:
+        name = f"{arm.name} ({number} of {len(arms)})"
+        progress.step(f"{name}, compiling")
 
         def show(history: History) -> None:
-            epoch = f"{experiment.config.epoch_label(history.steps - 1)} " * show_epochs
+            epoch = f"{config.epoch_label(history.steps - 1)} " * show_epochs
             status = "diverged" if history.diverged_at else f"loss {history.train_losses[-1]:.3f}"
-            bars.update(task, completed=history.steps, status=epoch + status)
+            progress(f"{name}, {epoch}{status}", history.steps, config.total_steps)
 
-        history = train_arm(experiment, arm, checkpoints, show, layout, watched)
-        show(history)  # A finished checkpoint takes no step.
-        return history
+        return train_arm(experiment, arm, checkpoints, show, layout, watched)
 
-    with bars:
-        return [run(arm) for arm in arms]
+    with progress:
+        return [run(number, arm) for number, arm in enumerate(arms, 1)]
 
 
 def _table(histories: Sequence[History]) -> Table:

@@ -19,14 +19,14 @@ from roundel.rewrite.matmuls import quantize_matmuls
 from roundel.rewrite.state import QuantizerState
 from roundel.rewrite.statistics import StepStatistics
 from roundel.rewrite.watching import watch_matmuls
+from roundel.runs.checkpoints import Checkpoints
+from roundel.runs.processes import stop_if_interrupted
 from roundel.train import quantizers
 from roundel.train.arms import Arm
-from roundel.train.checkpoints import Checkpoints
 from roundel.train.experiment import Experiment
 from roundel.train.layers import LayerHistory
 from roundel.train.layout import Layout, place
 from roundel.train.model import BYTE_VALUES
-from roundel.train.processes import stop_if_interrupted
 
 _EVALUATIONS = 8
 _LONGEST_GAP = 500

@@ -13,10 +13,10 @@ import jax
 import numpy as np
 
 from roundel.arrays.files import write_whole
+from roundel.runs.files import require_own
 from roundel.train.experiment import Experiment
 from roundel.train.layout import Layout
 from roundel.train.loop import History
-from roundel.train.ownership import require_own
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

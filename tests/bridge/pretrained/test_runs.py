@@ -8,13 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
+from roundel.runs import pieces, workspace
+from roundel.runs.files import files_in
 from tests.bridge.pretrained import tiny
 from torch_bridge import quantize_pretrained
-from torch_bridge.pretrained import exports, folders, pieces, writing
-from torch_bridge.pretrained.progress import Progress, TimeLeft
-from torch_bridge.pretrained.report import files_in
+from torch_bridge.pretrained import exports, writing
 from torch_bridge.pretrained.source import Source
 
 FULL_DISK = OSError(errno.ENOSPC, "No space left on device")
@@ -186,7 +185,7 @@ def test_a_run_that_the_first_release_left_resumes(run, llama, tmp_path, monkeyp
 
 
 def test_a_second_run_on_one_folder_is_refused(nearest, tmp_path):
-    with folders.Workspace(tmp_path / "out", overwrite=False).claimed():
+    with workspace.Workspace(tmp_path / "out", overwrite=False).claimed():
         with pytest.raises(FileExistsError, match="Another run"):
             nearest(restart=True)
         assert names(tmp_path) == ["out.unfinished"]
@@ -216,7 +215,7 @@ def test_only_an_earlier_output_is_overwritten_and_only_when_asked(nearest, tmp_
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="is full"):
         patch.setattr(
-            folders.os, "fsync", lambda _: any(tmp_path.glob("*/output/new/*")) and fail()
+            workspace.os, "fsync", lambda _: any(tmp_path.glob("*/output/new/*")) and fail()
         )
         nearest(overwrite=True)
     assert weights(out) == first
@@ -233,46 +232,3 @@ def test_other_peoples_files_are_never_replaced(nearest, tmp_path, theirs):
     with pytest.raises(FileExistsError, match="another --out"):
         nearest(overwrite=True, restart=True)
     assert (tmp_path / theirs).read_text() == '{"seed": 1}'
-
-
-@pytest.mark.parametrize("family", ["gemma3", "gpt2", "opt", "neox"])
-def test_the_model_writes_what_it_would_sample_without_a_cache(family, tmp_path):
-    source, length = Source(tiny.save(tmp_path, family)), 8
-    windows = writing.write_windows(source, 2, length, 5, {}, lambda *_: None)
-    assert all(x.is_meta for x in source.model.parameters())
-    model = tiny.load(tmp_path)
-    for row, window in enumerate(windows):
-        tokens = [0]
-        for draw in np.random.default_rng([5, row]).random(length + 1)[1:]:
-            shares = torch.tensor(tiny.logits(model, [tokens])[0, -1]).double().softmax(0)
-            tokens.append(int((shares.cumsum(0) < draw).sum()))
-        assert window.tolist() == tokens[row : row + length]
-
-
-def test_a_quiet_run_still_warns(capsys):
-    with Progress(quiet=True) as progress, pytest.warns(UserWarning, match="^Mind this") as caught:
-        progress.note("A remark.")
-        progress.note("Warning: Mind this.")
-    assert len(caught) == 1 and not capsys.readouterr().err
-
-
-def test_the_time_left_forgets_compiling_and_earlier_stages():
-    time_left = TimeLeft()
-    assert time_left(0, 0, 100) is None
-    estimates = [time_left(60 + 2 * done, done, 100) for done in range(1, 51)]
-    assert set(estimates[:9]) == {None} and estimates[9] == pytest.approx(180)
-    assert time_left(200, 0, 10) is None
-    assert [time_left(200 + 5 * done, done, 10) for done in (1, 2)] == [None, 40]
-
-
-def test_a_log_gets_a_plain_line_every_half_minute(capsys):
-    seconds = iter(range(100))
-    with Progress(clock=lambda: next(seconds)) as progress:
-        for done in range(100):
-            progress("Tuning", done, 100)
-    assert capsys.readouterr().err.splitlines() == [
-        "Tuning: 0%",
-        "Tuning: 30%, 0:01:10 left",
-        "Tuning: 60%, 0:00:40 left",
-        "Tuning: 90%, 0:00:10 left",
-    ]

@@ -11,12 +11,12 @@ from flax import serialization
 from jax.experimental.multihost_utils import process_allgather
 
 from roundel.arrays.files import write_whole
-from roundel.train.ownership import is_own, require_own
-from roundel.train.processes import on_first
+from roundel.runs.files import is_own, require_own
+from roundel.runs.processes import on_first
+from roundel.runs.resuming import WAY_OUT, require_same_run
 
 VERSION = 1
 _SUFFIX = ".checkpoint"
-_WAY_OUT = "Pass --restart to discard the checkpoints, or choose another --out."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Checkpoints:
         content = self._parse(path, data)
         history = json.loads(content["history"])
         if history.get("source_sha256") != source_sha256:
-            raise ValueError(f"The module of {arm} has changed since {path} was made. {_WAY_OUT}")
+            raise ValueError(f"The module of {arm} has changed since {path} was made. {WAY_OUT}")
         return serialization.from_state_dict(like, content["state"]), history
 
     def check(self) -> None:
@@ -90,14 +90,11 @@ class Checkpoints:
                 if checksum != _checksum(content):
                     raise ValueError("its checksum is wrong")
         except (ValueError, KeyError, TypeError) as error:
-            raise ValueError(f"{path} is damaged ({error}). {_WAY_OUT}") from None
+            raise ValueError(f"{path} is damaged ({error}). {WAY_OUT}") from None
         if version != VERSION:
-            raise ValueError(f"{path} has format version {version}. Upgrade roundel. {_WAY_OUT}")
-        if changed := [name for name in self.settings if settings.get(name) != self.settings[name]]:
-            raise ValueError(
-                f"{self.folder} holds an unfinished run with another {' and '.join(changed)}. "
-                f"Repeat its command to resume it. {_WAY_OUT}"
-            )
+            raise ValueError(f"{path} has format version {version}. Upgrade roundel. {WAY_OUT}")
+        before = {name: settings.get(name) for name in self.settings}
+        require_same_run(self.folder, before, self.settings)
         return dict(content)
 
 

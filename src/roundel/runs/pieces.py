@@ -9,7 +9,9 @@ from typing import Any
 from roundel.arrays.files import load, save
 
 _SUFFIX = ".safetensors"
-_PIECE = re.compile(r"(text/text-\d+|tuning/((probe|sensitivity|block)-\d+|scales))\.safetensors")
+_PIECE = re.compile(
+    r"(text/text-\d+|tuning/((probe|sensitivity|block)-\d+|scales|ends|costs))\.safetensors"
+)
 
 Checksums = dict[str, str]
 """The SHA-256 of each piece's file, by its path in the run's folder."""

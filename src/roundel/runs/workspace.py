@@ -13,9 +13,11 @@ from typing import Any
 import filelock
 
 from roundel.arrays.files import write_whole
-from torch_bridge.pretrained import pieces
-from torch_bridge.pretrained.files import read_json
-from torch_bridge.pretrained.report import REPORT, Stopwatch, files_in, read_report
+from roundel.decoding import read_json
+from roundel.runs import pieces
+from roundel.runs.files import files_in, unlisted
+from roundel.runs.report import REPORT, Stopwatch, read_report
+from roundel.runs.resuming import WAY_OUT, require_same_run
 
 VERSION = 2
 """Version 1 had no checksums."""
@@ -24,7 +26,6 @@ _STAGES = ("text", "tuning")
 _NEW, _OLD = "output/new", "output/old"
 _PARTIAL = re.compile(r"\.([^/]+)\.\d+\.partial$")
 """How `write_whole` names a file until it is complete."""
-_WAY_OUT = "Pass --restart to discard it, or choose another --out."
 
 
 class Workspace:
@@ -54,7 +55,7 @@ class Workspace:
             )
         if not self.overwrite:
             raise FileExistsError(f"{self.out} exists. Pass --overwrite, or choose another --out.")
-        if added := _unlisted(self.out, [REPORT, *report.get("files", ())]):
+        if added := unlisted(self.out, [REPORT, *report.get("files", ())]):
             raise FileExistsError(
                 f"Overwriting {self.out} would delete {added[0]}, which roundel did not write. "
                 "Move it away, or choose another --out."
@@ -137,11 +138,7 @@ class Workspace:
             # Its pieces serve this version too, and it lacks the settings that came later.
             before["versions"] = self._recipe["versions"]
             before["settings"] = self._recipe["settings"] | before.get("settings", {})
-        if changes := _changes(before, self._recipe):
-            raise ValueError(
-                f"{self.folder} holds an unfinished run that differs: {'; '.join(changes[:3])}. "
-                f"Repeat its command to resume it. {_WAY_OUT}"
-            )
+        require_same_run(self.folder, before, self._recipe)
         note(f"Resuming from {self.folder.name}.")
         self.watch.add(run["seconds"])
         if run["version"] == 1:
@@ -158,14 +155,14 @@ class Workspace:
         try:
             run = read_json(self.folder / _RUN)
         except ValueError as error:
-            raise ValueError(f"The unfinished run is damaged: {error}. {_WAY_OUT}") from None
+            raise ValueError(f"The unfinished run is damaged: {error}. {WAY_OUT}") from None
         match run:
             case {"version": 1, "recipe": dict(), "seconds": dict()}:
                 return run
             case {"version": 2, "recipe": dict(), "seconds": dict(), "checksums": dict()}:
                 return run
         raise ValueError(
-            f"{self.folder / _RUN} is damaged, or from a later version of roundel. {_WAY_OUT}"
+            f"{self.folder / _RUN} is damaged, or from a later version of roundel. {WAY_OUT}"
         )
 
     def _record(self) -> None:
@@ -206,23 +203,3 @@ class Workspace:
 def _remove_if_empty(folder: Path) -> None:
     with contextlib.suppress(OSError):
         folder.rmdir()
-
-
-def _unlisted(folder: Path, names: list[str]) -> list[str]:
-    """The files, folders and links in `folder` that are not `names` or on the way to one."""
-    listed = {place for name in map(Path, names) for place in (name, *name.parents)}
-    found = sorted(path.relative_to(folder) for path in folder.rglob("*"))
-    return [p.as_posix() for p in found if p not in listed or (folder / p).is_symlink()]
-
-
-def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    changes = []
-    for key in before | now:
-        old, new = before.get(key), now.get(key)
-        if isinstance(old, dict) and isinstance(new, dict):
-            changes += _changes(old, new)
-        elif old != new and key.endswith("sha256"):
-            changes.append(f"the {key.removesuffix('_sha256')} is another")
-        elif old != new:
-            changes.append(f"{key} was {old}, and is now {new}")
-    return changes

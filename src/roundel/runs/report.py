@@ -11,7 +11,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from torch_bridge.pretrained.files import read_json
+from roundel.decoding import read_json
+from roundel.runs.files import files_in
 
 VERSION = 1
 REPORT, TABLE, PLOT = "roundel.json", "roundel-errors.csv", "roundel-errors.png"
@@ -55,10 +56,6 @@ def peak_memory_gib() -> float | None:
             return round(int(found[1]) / 2**20, 3)
     unit = 2**30 if sys.platform == "darwin" else 2**20
     return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit, 3)
-
-
-def files_in(folder: Path) -> list[str]:
-    return sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*") if not p.is_dir())
 
 
 def write_report(folder: Path, report: dict[str, Any]) -> dict[str, Any]:

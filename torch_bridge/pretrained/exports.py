@@ -7,6 +7,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from roundel.arrays.qarray import QArray
 from roundel.arrays.quantize import Quantizer
 from roundel.decoding import read_json
@@ -44,8 +46,7 @@ class Exports:
             for name in NAMES
             if name in wanted
         }
-        self.changes: dict[str, str] = {}
-        """The formats that `adapt` has changed, and what to."""
+        self._changes: dict[str, str] = {}
 
     def parse(self, choice: Any) -> Any:
         """A rule's value, with a name read as its format."""
@@ -62,8 +63,16 @@ class Exports:
         format = as_format(choice)
         adapted = next(iter(self.writers.values())).adapt(format, model_dtype)
         if adapted != format:
-            self.changes[str(format)] = str(adapted)
+            self._changes[str(format)] = str(adapted)
         return adapted
+
+    def about_changes(self) -> list[str]:
+        """A note on each format that `adapt` has changed."""
+        export = next(iter(self.writers))
+        return [
+            f"{asked} becomes {used}, whose scales {export} stores unchanged for this model."
+            for asked, used in self._changes.items()
+        ]
 
     def check_early(self, source: Source, rules: Rules[Any]) -> None:
         """Refuse the models and formats that an export cannot hold, before any block is traced."""
@@ -72,7 +81,7 @@ class Exports:
         for name, x in source.model.get_submodule(source.stack).named_parameters(source.stack):
             index = rules.first_match(name)
             choice = None if index is None else rules.pairs[index][1]
-            if x.ndim == 2 and choice is not None:
+            if x.ndim >= 2 and choice is not None:
                 format = choice.format if isinstance(choice, Quantizer) else choice
                 for writer in self.writers.values():
                     writer.check_format(name, format)
@@ -90,11 +99,16 @@ class Exports:
         source: Source,
         weights: Mapping[str, QArray],
         note: Callable[[str], None],
+        floats: Mapping[str, np.ndarray] | None = None,
     ) -> dict[str, Any]:
-        """Write each export. Returns its place and its size."""
+        """Write each export. Returns its place and its size.
+
+        `weights`, and `floats` in the source's dtypes, replace the source's tensors. Each is asked
+        for only when its turn comes, so they may lie on the disk.
+        """
         config, origin = source.config, _origin(source)
-        tensors = _Tensors(source, _by_saved_name(source, weights))
-        count = sum(weight.size for weight in weights.values())
+        tensors = _Tensors(source, weights, floats or {})
+        count = sum(source.model.get_parameter(key.replace("/", ".")).numel() for key in weights)
         written = {}
         for name, writer in self.writers.items():
             second = name == "dequantized" and "compressed-tensors" in self.writers
@@ -113,23 +127,29 @@ class Exports:
             written[name] = {
                 "path": (files[0] if name == "gguf" else place).relative_to(folder).as_posix(),
                 "bytes": size,
-                "bits_per_weight": 8 * layer_bytes / count,
+                "bits_per_weight": 8 * layer_bytes / count if count else None,
                 "whole_model_bits_per_weight": 8 * size / source.size,
             }
         return written
 
 
 class _Tensors(Mapping[str, Any]):
-    """Every tensor to be written. Those that stay in floats are read when they are asked for."""
+    """Every tensor to be written, by its saved name. Each is read when it is asked for."""
 
-    def __init__(self, source: Source, quantized: Mapping[str, QArray]) -> None:
-        self.source, self.quantized = source, quantized
+    def __init__(
+        self, source: Source, weights: Mapping[str, QArray], floats: Mapping[str, np.ndarray]
+    ) -> None:
+        self.source, self.weights, self.floats = source, weights, floats
         self.names = {saved: name for name, saved in source.saved_names.items()}
+        self.keys_by_name = _by_saved_name(source, {key: key for key in (*weights, *floats)})
+        self.quantized = set(weights)
 
-    def __getitem__(self, key: str) -> Any:
-        if key in self.quantized:
-            return self.quantized[key]
-        return to_numpy(self.source.tensor(self.names[key]))
+    def __getitem__(self, saved: str) -> np.ndarray | QArray:
+        key = self.keys_by_name.get(saved)
+        if key is not None and key in self.quantized:
+            return self.weights[key]
+        stored: np.ndarray = to_numpy(self.source.tensor(self.names[saved]))
+        return stored if key is None else np.asarray(self.floats[key]).astype(stored.dtype)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.names)

@@ -1,32 +1,29 @@
 """From a pretrained model's name to a folder with its quantized checkpoint."""
 
-import hashlib
+import dataclasses
 import importlib.metadata
 import os
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from roundel.arrays.qarray import QArray
-from roundel.formats.base import is_integer
-from roundel.llm.calibration import check_size, read_windows
-from roundel.llm.pipeline import plan, quantize_model
+from roundel.export.layers import Layer
+from roundel.llm.model import LanguageModel
+from roundel.llm.pipeline import Quantized, plan, quantize_model
 from roundel.llm.settings import Settings
-from roundel.rules import as_rules
 from roundel.runs.progress import Progress
 from roundel.runs.report import peak_memory_gib, write_errors, write_report
 from roundel.runs.workspace import Workspace
+from torch_bridge.pretrained.choice import Choice
 from torch_bridge.pretrained.convert import language_model
-from torch_bridge.pretrained.exports import DEFAULT_FORMAT, Exports
+from torch_bridge.pretrained.exports import DEFAULT_FORMAT
 from torch_bridge.pretrained.files import check_length
 from torch_bridge.pretrained.source import Source
+from torch_bridge.pretrained.text import Text
 from torch_bridge.pretrained.writing import write_windows
-
-HELD_OUT = 8
-"""How many windows after the samples serve to measure the errors."""
 
 
 def quantize_pretrained(
@@ -73,165 +70,134 @@ def quantize_pretrained(
       The report that is also written to `OUT/roundel.json`.
     """
     tuning = Settings.from_dict({**Settings.preset(preset).to_dict(), **(settings or {})})
-    exports, workspace = Exports(export), Workspace(out, overwrite)
-    rules, watch = as_rules(format).map(exports.parse), workspace.watch
-    _check_arguments(workspace, name_or_folder, calibration, column, samples, seq_len)
-    samples, seq_len = int(samples), int(seq_len)
-    check_size(samples, seq_len)
-    if encoding is not None and calibration is None:
-        raise ValueError("--encoding is that of the calibration file. Give --calibration too.")
+    choice = Choice(format, export)
+    text = Text(calibration, column, encoding, samples, seq_len)
+    workspace = Workspace(out, overwrite)
+    workspace.check_inputs(name_or_folder, calibration)
 
     with workspace.claimed(), Progress(quiet) as progress:
-        progress.step(f"Reading {name_or_folder}")
-        with watch("loading"):
-            source = Source(name_or_folder, trust_remote_code)
-            check_length(source.model.config, seq_len)
-            rules = rules.map(lambda choice: exports.adapt(choice, source.config["dtype"]))
-            exports.check_early(source, rules)
-            source.files.fetch(progress.note)
-            digest = source.files.digest()
-        windows = None
-        if calibration is not None:
-            with watch("calibration"):
-                windows = read_windows(
-                    calibration,
-                    source.files.tokenizer,
-                    samples + HELD_OUT,
-                    seq_len,
-                    at_least=samples,
-                    column=column,
-                    vocabulary=source.vocabulary,
-                    encoding=encoding,
-                    notify=None if quiet else progress.say,
-                )
+        run = _Run(choice, text, tuning, workspace, progress, {"preset": preset})
+        source = run.open(name_or_folder, trust_remote_code)
+        given = run.read_text(source)
+        model, layers = run.convert(source)
+        run.begin(source, layers, given, restart)
+        windows = run.write_text(source) if given is None else given
+        result = run.solve(model, windows)
+        return run.publish(source, result, windows)
 
-        progress.step("Checking each block against torch")
-        with watch("converting"):
-            model = language_model(source, seq_len)
-            layers = plan(model, seq_len, rules)
+
+@dataclasses.dataclass
+class _Run:
+    """The steps of `quantize_pretrained`, in order. All that can be refused is, before `begin`."""
+
+    choice: Choice
+    text: Text
+    tuning: Settings
+    workspace: Workspace
+    progress: Progress
+    report: dict[str, Any]
+    """Each step adds what it knows."""
+
+    def open(self, name: str | os.PathLike[str], trust_remote_code: bool) -> Source:
+        self.progress.step(f"Reading {name}")
+        with self.workspace.watch("loading"):
+            source = Source(name, trust_remote_code)
+            check_length(source.model.config, self.text.seq_len)
+            self.choice.settle(source)
+            source.files.fetch(self.progress.note)
+            self.report.update(model=source.files.name, model_sha256=source.files.digest())
+        return source
+
+    def read_text(self, source: Source) -> np.ndarray | None:
+        with self.workspace.watch("calibration"):
+            return self.text.read(source, None if self.progress.is_quiet else self.progress.say)
+
+    def convert(self, source: Source) -> tuple[LanguageModel, Mapping[str, Layer]]:
+        """The model in JAX, and the layers that the rules give a format."""
+        self.progress.step("Checking each block against torch")
+        with self.workspace.watch("converting"):
+            model = language_model(source, self.text.seq_len)
+            layers = plan(model, self.text.seq_len, self.choice.rules)
             if not layers:
                 raise ValueError("The rules skip every layer, so there is nothing to quantize.")
-            export_notes = exports.check(source, layers)
-        recipe = {
-            "model_sha256": digest,
-            "samples": samples,
-            "seq_len": seq_len,
-            "calibration_sha256": None if windows is None else _digest(windows),
-            "settings": tuning.on_these_devices().to_dict(),
+            self.choice.notes += self.choice.exports.check(source, layers)
+        return model, layers
+
+    def begin(
+        self, source: Source, layers: Mapping[str, Layer], given: np.ndarray | None, restart: bool
+    ) -> None:
+        """Take up the stored work, if all that decides the result is as it was."""
+        devices = jax.local_devices()
+        identity = {
+            "model_sha256": self.report["model_sha256"],
+            **self.text.identity(given),
+            "settings": self.tuning.on_these_devices().to_dict(),
             "versions": _versions(),
-            "devices": f"{len(jax.local_devices())} x {jax.local_devices()[0].device_kind}",
+            "devices": f"{len(devices)} x {devices[0].device_kind}",
             "layers": {key.replace("/", "."): str(layer.format) for key, layer in layers.items()},
         }
-        resumed = workspace.begin(recipe, restart, progress.note)
-        for note in _changes(source, exports) + export_notes:
-            progress.note(note)
+        resumed = self.workspace.begin(identity, restart, self.progress.note)
+        self.report.update(identity, resumed=resumed)
+        for note in self.choice.notes + _about_unused(source):
+            self.progress.note(note)
 
-        if windows is None and tuning.needs_data:
-            with watch("calibration"):
-                count = samples + HELD_OUT
-                windows = write_windows(
-                    source, count, seq_len, tuning.seed, workspace.store("text"), progress
-                )
-        tokens, measured = _split(windows, samples, progress.note)
-        with watch("quantizing"):
-            result = quantize_model(
+    def write_text(self, source: Source) -> np.ndarray | None:
+        """Windows that the model writes, if the run needs any."""
+        if not self.tuning.needs_data:
+            return None
+        count, length, seed = self.text.count, self.text.seq_len, self.tuning.seed
+        with self.workspace.watch("calibration"):
+            store = self.workspace.store("text")
+            return write_windows(source, count, length, seed, store, self.progress)
+
+    def solve(self, model: LanguageModel, windows: np.ndarray | None) -> Quantized:
+        tokens, held_out = self.text.split(windows, self.progress.note)
+        with self.workspace.watch("quantizing"):
+            return quantize_model(
                 model,
-                tokens if tuning.needs_data else None,
-                measured,
-                rules,
-                tuning,
-                length=seq_len,
-                store=workspace.store("tuning"),
-                progress=progress,
-                notify=progress.note,
+                tokens if self.tuning.needs_data else None,
+                held_out,
+                self.choice.rules,
+                self.tuning,
+                length=self.text.seq_len,
+                store=self.workspace.store("tuning"),
+                progress=self.progress,
+                notify=self.progress.note,
             )
-            jax.block_until_ready(result.weights)
-        for note in result.notes:
-            progress.note(note)
 
-        progress.step(f"Writing {workspace.out}")
-        held_out = 0 if windows is None else len(windows) - samples
-        with workspace.publishing() as folder:
-            with watch("exporting"):
-                written = exports.write(folder, source, result.weights, progress.note)
+    def publish(
+        self, source: Source, result: Quantized, windows: np.ndarray | None
+    ) -> dict[str, Any]:
+        """Write the exports and the report, and move them into place."""
+        self.progress.step(f"Writing {self.workspace.out}")
+        report = self.report | self.text.describe(windows)
+        with self.workspace.publishing() as folder:
+            with self.workspace.watch("exporting"):
+                exports = self.choice.exports
+                written = exports.write(folder, source, result.weights, self.progress.note)
                 if result.errors:
-                    write_errors(folder, result.errors, held_out > 0)
-            errors = {n: {"error": e, "nearest_error": b} for n, (e, b) in result.errors.items()}
-            report = {
-                "model": source.files.name,
-                "preset": preset,
-                "calibration": _describe(calibration, windows),
-                "held_out_windows": held_out,
-                "bits_per_weight": _bits_per_weight(result.weights),
-                "exports": written,
-                "seconds": watch.read(),
-                "resumed": resumed,
-                "peak_memory_gib": peak_memory_gib(),
-                "notes": progress.notes,
-                **recipe,
-                "blocks": errors,
-            }
+                    write_errors(folder, result.errors, report["held_out_windows"] > 0)
+            report.update(
+                bits_per_weight=_bits_per_weight(result.weights),
+                exports=written,
+                seconds=self.workspace.watch.read(),
+                peak_memory_gib=peak_memory_gib(),
+                notes=self.progress.notes,
+                blocks={n: {"error": e, "nearest_error": b} for n, (e, b) in result.errors.items()},
+            )
             return write_report(folder, report)
 
 
-def _check_arguments(
-    workspace: Workspace, model: Any, calibration: Any, column: Any, samples: Any, seq_len: Any
-) -> None:
-    for name, value, least in ("samples", samples, 1), ("seq_len", seq_len, 2):
-        if not is_integer(value) or value < least:
-            raise ValueError(f"{name} must be a whole number from {least} up, not {value!r}.")
-    if column is not None and calibration is None:
-        raise ValueError("--column names a field of the calibration data. Give --calibration too.")
-    for given in model, calibration:
-        if isinstance(given, str | os.PathLike) and os.path.exists(os.path.expanduser(given)):
-            path = Path(given).expanduser().resolve()
-            if path.is_relative_to(workspace.out) or path.is_relative_to(workspace.folder):
-                raise ValueError(
-                    f"The output would replace the input {path}. Choose another --out."
-                )
+def _about_unused(source: Source) -> list[str]:
+    if not source.unused:
+        return []
+    some = ", ".join(source.unused[:3]) + " and more" * (len(source.unused) > 3)
+    return [f"The output leaves out tensors that the model does not use: {some}."]
 
 
-def _changes(source: Source, exports: Exports) -> list[str]:
-    """Notes on where the output is not what was asked for."""
-    export = next(iter(exports.writers))
-    notes = [
-        f"{asked} becomes {used}, whose scales {export} stores unchanged for this model."
-        for asked, used in exports.changes.items()
-    ]
-    if source.unused:
-        some = ", ".join(source.unused[:3]) + " and more" * (len(source.unused) > 3)
-        notes.append(f"The output leaves out tensors that the model does not use: {some}.")
-    return notes
-
-
-def _split(
-    windows: np.ndarray | None, samples: int, note: Callable[[str], None]
-) -> tuple[Any, Any]:
-    """The windows to calibrate on, and those on which the errors are measured."""
-    if windows is None:
-        note("Nearest rounding reads no text. Give --calibration to have each block's error.")
-        return None, None
-    if len(windows) > samples:
-        return windows[:samples], windows[samples:]
-    note(
-        f"The text ends after the {samples} samples, so none is held out: the errors are those on "
-        "the last samples, and flatter the result. Lower --samples to hold some out."
-    )
-    return windows, windows[-HELD_OUT:]
-
-
-def _bits_per_weight(weights: Mapping[str, QArray]) -> float:
-    return 8 * sum(w.nbytes for w in weights.values()) / sum(w.size for w in weights.values())
-
-
-def _digest(windows: np.ndarray) -> str:
-    return hashlib.sha256(windows.astype("<i4").tobytes()).hexdigest()
-
-
-def _describe(calibration: Any, windows: np.ndarray | None) -> str | None:
-    if calibration is None:
-        return None if windows is None else "written by the model"
-    return str(calibration) if isinstance(calibration, str | os.PathLike) else "given in Python"
+def _bits_per_weight(weights: Mapping[str, QArray]) -> float | None:
+    sizes = [(weight.nbytes, weight.size) for weight in weights.values()]
+    return 8 * sum(b for b, _ in sizes) / sum(n for _, n in sizes) if sizes else None
 
 
 def _versions() -> dict[str, str]:

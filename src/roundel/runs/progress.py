@@ -44,6 +44,7 @@ class Progress:
 
     def __init__(self, quiet: bool = False, clock: Callable[[], float] = time.monotonic) -> None:
         self.console = Console(stderr=True, quiet=quiet, markup=False, highlight=False)
+        self.is_quiet = quiet
         self.notes: list[str] = []
         self._clock, self._time_left, self._last_line = clock, TimeLeft(), -math.inf
         self._bar = progress.Progress(
@@ -93,5 +94,5 @@ class Progress:
             return
         self.notes.append(text)
         self.console.print(text, soft_wrap=True)
-        if self.console.quiet and text.startswith(WARNING):
+        if self.is_quiet and text.startswith(WARNING):
             warnings.warn(text.removeprefix(WARNING), stacklevel=2)

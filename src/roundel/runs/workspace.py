@@ -61,6 +61,16 @@ class Workspace:
                 "Move it away, or choose another --out."
             )
 
+    def check_inputs(self, *inputs: object) -> None:
+        """Refuse an output that would take the place of any of these, where they are paths."""
+        for given in inputs:
+            if isinstance(given, str | os.PathLike) and os.path.exists(os.path.expanduser(given)):
+                path = Path(given).expanduser().resolve()
+                if path.is_relative_to(self.out) or path.is_relative_to(self.folder):
+                    raise ValueError(
+                        f"The output would replace the input {path}. Choose another --out."
+                    )
+
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
         """Keep other runs out. A folder with nothing to resume from is removed afterwards."""

@@ -6,6 +6,7 @@ from typing import Any
 from roundel.rules import Pattern, Rules, as_rules
 from torch_bridge.pretrained.exports import Exports
 from torch_bridge.pretrained.source import Source
+from torch_bridge.pretrained.sparing import spare_small_layers
 
 SKIP = ("skip", "none")
 """As the format of the embedding or the head, these leave it in floats."""
@@ -35,10 +36,11 @@ class Choice:
     def settle(self, source: Source) -> None:
         """Fit the rules to a model, and refuse what the exports cannot hold. No weight is read."""
         rules = Rules([*self._rules_for_ends(source), *self.rules.pairs])
+        rules, spared = spare_small_layers(source, rules)
         dtype = source.config["dtype"]
         self.rules = rules.map(lambda format: self.exports.adapt(format, dtype))
         self.exports.check_early(source, self.rules)
-        self.notes += self.exports.about_changes()
+        self.notes += spared + self.exports.about_changes()
 
     def _rules_for_ends(self, source: Source) -> list[tuple[Pattern, Any]]:
         names, ends = end_names(source), dict(self._ends)

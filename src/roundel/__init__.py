@@ -4,6 +4,8 @@ from roundel.arrays.backends.choice import schedule
 from roundel.arrays.files import load, save
 from roundel.arrays.qarray import QArray, decode, encode
 from roundel.arrays.quantize import Quantizer, quantize
+from roundel.arrays.recovery import encode_exactly
+from roundel.arrays.stored_grids import grids_of
 from roundel.formats.base import Format
 from roundel.formats.elements import Element, FixedPoint, Float
 from roundel.formats.elements.codebook import Codebook
@@ -102,8 +104,10 @@ __all__ = [
     "down",
     "dynamic_loss_scale",
     "encode",
+    "encode_exactly",
     "fixed_point",
     "fixed_point_sgd",
+    "grids_of",
     "init_quantizers",
     "is_buffer",
     "lamb",

@@ -2,8 +2,6 @@
 
 import json
 import re
-import shutil
-import subprocess
 
 import gguf
 import numpy as np
@@ -16,39 +14,13 @@ import roundel as rd
 from roundel.export import gguf as export
 from roundel.export.layers import Origin
 from roundel.train.text import builtin_text
-from tests.export.models import AWKWARD, decoder, layer, logits, quantized, tokenizer, with_decoded
+from tests.export.llama_cpp import disagreement, llama_cpp, needs_llama_cpp
+from tests.export.models import AWKWARD, decoder, layer, quantized, tokenizer, with_decoded
 
 UP = "model.layers.0.mlp.up_proj.weight"
 TYPES = {"int4-g32": "Q4_0", "int4-g32-asym": "Q4_1", "int8-g32": "Q8_0", "mxfp4": "MXFP4"}
 LLAMA3_ROPE = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 STRETCH = {"factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 500.0}
-
-needs_llama_cpp = pytest.mark.skipif(
-    not (shutil.which("llama-perplexity") and shutil.which("llama-tokenize")),
-    reason="llama.cpp is not on PATH; conda-forge has it",
-)
-
-
-def llama_cpp(program, folder, text, *options):
-    (folder / "text").write_bytes(text.encode())
-    command = [program, "-m", folder / "model.gguf", "-f", folder / "text", "--no-escape", *options]
-    run = subprocess.run(list(map(str, command)), capture_output=True, timeout=300)
-    assert run.returncode == 0, run.stderr.decode(errors="replace")[-2000:]
-    return run
-
-
-def llama_cpp_predictions(folder, length):
-    """One window's tokens, and the log-probabilities at its second half, from llama.cpp."""
-    options = ["-c", length, "-b", length, "--chunks", 1, "-t", 1, "--no-warmup"]
-    # Larger batches would be decoded for BLAS, and miss the kernels for each type.
-    options += ["-ub", 16, "--save-all-logits", folder / "logits"]
-    llama_cpp("llama-perplexity", folder, builtin_text()[:1500], *options)
-    data = (folder / "logits").read_bytes()
-    _, vocabulary, _ = np.frombuffer(data, np.int32, 3, offset=8)
-    tokens = np.frombuffer(data, np.int32, length, offset=20)
-    row = np.dtype([("step", "f4"), ("least", "f4"), ("codes", "u2", vocabulary)])
-    rows = np.frombuffer(data, row, offset=20 + 4 * length)
-    return tokens, rows["least"][:, None] + rows["step"][:, None] * rows["codes"]
 
 
 @pytest.mark.parametrize(("format", "kind"), TYPES.items())
@@ -149,10 +121,8 @@ def test_llama_cpp_predicts_as_transformers_does(tmp_path, format, family, chang
     model = decoder(family, max_position_embeddings=256, **changes)
     config, tensors = quantized(model, format)
     export.write(tmp_path, config, tensors, tokenizer())
-    tokens, theirs = llama_cpp_predictions(tmp_path, 64)
-    ours = logits(with_decoded(model, tensors), [tokens.tolist()])[0, 32:-1].log_softmax(-1).numpy()
     # llama.cpp rounds a quantized layer's inputs to 8 bits, for 0.03. A wrong rotation gives 0.9.
-    assert np.std(theirs - ours) < (0.08 if format else 0.004) * np.std(ours)
+    assert disagreement(tmp_path, with_decoded(model, tensors)) < (0.08 if format else 0.004)
 
 
 @pytest.fixture(scope="module")

@@ -1,43 +1,41 @@
 """One GGUF file for llama.cpp, which holds the codes and scales unchanged."""
 
-from collections.abc import Mapping
+import math
+import tempfile
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
+import jax
+import jax.numpy as jnp
 import numpy as np
 from gguf import GGMLQuantizationType as Type
-from gguf import LlamaFileType as FileType
 
-from roundel.arrays.qarray import QArray
-from roundel.export.gguf_architecture import Architecture
+from roundel.arrays.qarray import QArray, decode
+from roundel.export import gguf_blocks
+from roundel.export.gguf_architecture import Architecture, architecture_of
+from roundel.export.gguf_layout import Layout, is_for_images, is_layer_weight
+from roundel.export.gguf_mixes import Mix, divides, file_type
 from roundel.export.gguf_sampling import add_sampling
 from roundel.export.gguf_vocabulary import add_vocabulary
-from roundel.export.layers import (
-    UNKNOWN,
-    USE_DEQUANTIZED,
-    Layer,
-    Origin,
-    Tensors,
-    grouped_axis,
-    is_mxfp4,
-    parts_of,
-    untied,
-)
+from roundel.export.layers import UNKNOWN, Layer, Origin, Tensors, untied
 from roundel.formats.base import Format
-from roundel.formats.scaled import Int
+from roundel.formats.elements import NAMED_FLOATS
 
 FILE_NAME = "model.gguf"
 DEFAULT_FORMAT = "int4-g32"
-_BLOCK = 32
-_INT_TYPES = {(4, True): Type.Q4_0, (4, False): Type.Q4_1, (8, True): Type.Q8_0}
-_FLOAT_TYPES = {"float16": Type.F16, "bfloat16": Type.BF16}
-_FILE_TYPES = {
-    Type.Q4_0: FileType.MOSTLY_Q4_0,
-    Type.Q4_1: FileType.MOSTLY_Q4_1,
-    Type.Q8_0: FileType.MOSTLY_Q8_0,
-    Type.MXFP4: FileType.MOSTLY_MXFP4_MOE,
-}
+FLOAT_DTYPES = {Type.F32: "float32", Type.F16: "float16", Type.BF16: "bfloat16"}
+_FLOAT_TYPES = {dtype: kind for kind, dtype in FLOAT_DTYPES.items()}
+_FLOAT_FORMATS: dict[Format, Type] = {NAMED_FLOATS[d]: kind for d, kind in _FLOAT_TYPES.items()}
+
+
+class _Entry(NamedTuple):
+    """What the header says of one of the model's tensors."""
+
+    shape: tuple[int, ...]
+    kind: Type
 
 
 def adapt(format: Format, model_dtype: str) -> Format:
@@ -57,11 +55,14 @@ def check(
     origin: Origin = UNKNOWN,
 ) -> list[str]:
     """Raise a ValueError for what llama.cpp would get wrong. Returns what the file leaves out."""
-    architecture = Architecture(config)
+    architecture = architecture_of(config)
     for name, layer in layers.items():
-        architecture.name_of(name)
-        _quantized_type(name, layer)
-    return _describe(gguf.GGUFWriter(None, architecture.name), architecture, tokenizer, origin)
+        architecture.layout.file_names(name)
+        _layer_type(name, layer)
+    notes = _describe(gguf.GGUFWriter(None, architecture.name), architecture, tokenizer, origin)
+    if any(map(is_for_images, origin.tensor_names)):
+        notes.append("The GGUF holds the text part alone. llama.cpp needs another file for images.")
+    return notes
 
 
 def write(
@@ -70,38 +71,92 @@ def write(
     tensors: Tensors,
     tokenizer: Any,
     origin: Origin = UNKNOWN,
+    mix: Mix | None = None,
 ) -> int:
-    """Write `model.gguf`, and return the bytes of the quantized layers."""
-    architecture = Architecture(config)
+    """Write `model.gguf`, and return the bytes of the quantized layers.
+
+    A `mix` names the file's type, and gives its float types to weights that were not quantized.
+    """
+    architecture = architecture_of(config)
+    # The header lists every tensor first. Going over them twice keeps one in memory at a time.
+    entries, quantized_bytes = {}, 0
+    for name in untied(config, tensors):
+        if is_for_images(name):
+            continue
+        tensor = tensors[name]
+        if isinstance(tensor, QArray):
+            entries[name] = _Entry(tensor.shape, _layer_type(name, tensor))
+            quantized_bytes += _bytes(*entries[name])
+        elif mix and mix.types.get(name) in FLOAT_DTYPES:
+            entries[name] = _Entry(tensor.shape, mix.types[name])
+        else:
+            entries[name] = _Entry(tensor.shape, _kept_type(name, tensor.shape, tensor.dtype.name))
+
     writer = gguf.GGUFWriter(folder / FILE_NAME, architecture.name)
     _describe(writer, architecture, tokenizer, origin)
-    names = {architecture.name_of(name): name for name in untied(config, tensors)}
-    extras = architecture.extra_tensors()
-
-    # The header lists every tensor first. Going over them twice keeps one in memory at a time.
-    sizes: dict[Type, int] = {}
-    for target, name in names.items():
-        tensor = tensors[name]
-        kind = _type_of(name, tensor)
-        size = int(np.prod(gguf.quant_shape_to_byte_shape(tensor.shape, kind)))
-        writer.add_tensor_info(target, tensor.shape, np.dtype(np.float32), size, kind)
-        if isinstance(tensor, QArray):
-            sizes[kind] = sizes.get(kind, 0) + size
-    for target, extra in extras.items():
-        writer.add_tensor_info(target, extra.shape, extra.dtype, extra.nbytes)
-    if sizes:
-        writer.add_file_type(_FILE_TYPES[max(sizes, key=sizes.__getitem__)])
+    writer.add_file_type(file_type(mix.name if mix else _main_type(entries.values()).name))
     try:
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-        for name in names.values():
-            writer.write_tensor_data(architecture.reordered(name, _stored(name, tensors[name])))
-        for extra in extras.values():
+        _write_header(writer, architecture, entries)
+        for name, entry in entries.items():
+            for part in _stored(architecture.layout, name, tensors[name], entry.kind):
+                writer.write_tensor_data(part)
+        for extra in architecture.extra_tensors().values():
             writer.write_tensor_data(extra)
     finally:
         writer.close()
-    return sum(sizes.values())
+    return quantized_bytes
+
+
+def candidates(name: str, shape: Sequence[int], model_dtype: str) -> list[Format]:
+    """The formats that GGUF can hold a tensor in, smallest first. None, if it stays in floats."""
+    if not is_layer_weight(name, shape):
+        return []
+    kinds = [kind for kind in gguf_blocks.FORMATS if divides(kind, shape[-1])]
+    return [gguf_blocks.FORMATS[kind] for kind in sorted(kinds, key=lambda k: _bytes(shape, k))]
+
+
+def alike(names: Collection[str]) -> list[list[str]]:
+    """The sets of weights that must share a format: none, as each tensor has its own type."""
+    return []
+
+
+def tensor_bytes(name: str, shape: Sequence[int], format: Format | None, model_dtype: str) -> int:
+    """What a tensor adds to the file, with its padding. With no format, it stays in floats."""
+    if is_for_images(name):
+        return 0
+    kind = _kept_type(name, shape, model_dtype) if format is None else _format_type(name, format)
+    parts = 2 if name.endswith("gate_up_proj") else 1
+    return parts * _aligned(_bytes(shape, kind) // parts)
+
+
+def file_bytes(
+    layers: Mapping[str, Layer],
+    shapes: Mapping[str, jax.ShapeDtypeStruct],
+    config: Mapping[str, Any],
+    tokenizer: Any,
+    origin: Origin = UNKNOWN,
+) -> int:
+    """The size of the file that `write` would make. No weight is read.
+
+    `shapes` has each tensor that it would be given, and `layers` those that are quantized.
+    """
+    architecture = architecture_of(config)
+    names = list(untied(config, shapes))  # type: ignore[arg-type]
+    # A type is a number of a fixed size, so the header is as long whichever are chosen.
+    entries = {name: _Entry(shapes[name].shape, Type.F32) for name in names}
+    with tempfile.TemporaryDirectory() as folder:
+        writer = gguf.GGUFWriter(Path(folder, FILE_NAME), architecture.name)
+        _describe(writer, architecture, tokenizer, origin)
+        writer.add_file_type(gguf.LlamaFileType.ALL_F32)
+        try:
+            _write_header(writer, architecture, entries)
+        finally:
+            writer.close()
+        size = _aligned(Path(folder, FILE_NAME).stat().st_size)
+    for name in names:
+        format = layers[name].format if name in layers else None
+        size += tensor_bytes(name, shapes[name].shape, format, np.dtype(shapes[name].dtype).name)
+    return size + sum(_aligned(extra.nbytes) for extra in architecture.extra_tensors().values())
 
 
 def _describe(
@@ -118,49 +173,58 @@ def _describe(
     ]
 
 
+def _write_header(
+    writer: gguf.GGUFWriter, architecture: Architecture, entries: Mapping[str, _Entry]
+) -> None:
+    for name, (whole, kind) in entries.items():
+        for part, shape in architecture.layout.file_shapes(name, whole).items():
+            writer.add_tensor_info(part, shape, np.dtype(np.float32), _bytes(shape, kind), kind)
+    for name, extra in architecture.extra_tensors().items():
+        writer.add_tensor_info(name, extra.shape, extra.dtype, extra.nbytes)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+
+
 def _format_type(name: str, format: Format) -> Type:
-    kind = None
-    if is_mxfp4(format):
-        kind = Type.MXFP4
-    elif isinstance(format, Int) and (format.group, format.scale_dtype) == (_BLOCK, "float16"):
-        kind = _INT_TYPES.get((format.bits, format.symmetric))
-    if kind is None:
-        raise ValueError(
-            f"GGUF cannot hold {name} in {format}. Use int4-g32 (Q4_0), int4-g32-asym (Q4_1), "
-            f"int8-g32 (Q8_0) or mxfp4, {USE_DEQUANTIZED}"
-        )
-    return kind
+    if format in _FLOAT_FORMATS:
+        return _FLOAT_FORMATS[format]
+    return gguf_blocks.required_type(name, format)
 
 
-def _quantized_type(name: str, layer: Layer) -> Type:
+def _layer_type(name: str, layer: Layer) -> Type:
     kind = _format_type(name, layer.format)
-    if grouped_axis(name, layer) != 1:
-        raise ValueError(f"{name} has groups along its outputs. Quantize it with axis=-1.")
-    return kind
+    return kind if kind in FLOAT_DTYPES else gguf_blocks.checked_type(name, layer)
 
 
-def _type_of(name: str, tensor: np.ndarray | QArray) -> Type:
-    if isinstance(tensor, QArray):
-        return _quantized_type(name, tensor)
-    # llama.cpp takes norms and biases in float32 only.
-    return _FLOAT_TYPES.get(tensor.dtype.name, Type.F32) if tensor.ndim > 1 else Type.F32
+def _kept_type(name: str, shape: Sequence[int], dtype: str) -> Type:
+    return _FLOAT_TYPES.get(dtype, Type.F32) if is_layer_weight(name, shape) else Type.F32
 
 
-def _stored(name: str, tensor: np.ndarray | QArray) -> np.ndarray:
-    """The tensor's bytes, with its rows along the first axis."""
-    kind = _type_of(name, tensor)
-    if not isinstance(tensor, QArray):
-        return tensor.astype(np.float32, copy=False) if kind == Type.F32 else tensor.view(np.uint16)
-    parts = parts_of(name, tensor)
-    codes, fields = parts.codes.reshape(*parts.scale.shape, _BLOCK), [parts.scale]
-    if kind in (Type.Q4_0, Type.Q4_1):
-        codes = codes ^ 8  # From two's complement to an offset from -8.
-    if parts.zero_point is not None:
-        lowest = parts.scale.astype(np.float32) * (-8 - parts.zero_point)
-        if np.abs(lowest).max() > np.finfo(np.float16).max:
-            raise ValueError(f"{name} has values beyond float16's range. Use int4-g32 for it.")
-        fields.append(lowest.astype(np.float16))
-    if kind != Type.Q8_0:
-        codes = codes[..., : _BLOCK // 2] | codes[..., _BLOCK // 2 :] << 4
-    headers = [np.ascontiguousarray(field[..., None]).view(np.uint8) for field in fields]
-    return np.concatenate([*headers, codes], axis=-1)
+def _main_type(entries: Collection[_Entry]) -> Type:
+    """The quantized type that holds the most weights, or else the float type that does."""
+    quantized = [entry for entry in entries if entry.kind not in FLOAT_DTYPES]
+    counts: Counter[Type] = Counter()
+    for shape, kind in quantized or entries:
+        counts[kind] += math.prod(shape)
+    return max(counts, key=counts.__getitem__, default=Type.F32)
+
+
+def _bytes(shape: Sequence[int], kind: Type) -> int:
+    return math.prod(gguf.quant_shape_to_byte_shape(shape, kind))
+
+
+def _aligned(size: int) -> int:
+    return gguf.GGUFWriter.ggml_pad(size, gguf.GGUF_DEFAULT_ALIGNMENT)
+
+
+def _stored(layout: Layout, name: str, tensor: np.ndarray | QArray, kind: Type) -> list[np.ndarray]:
+    """The data of each of the file's tensors that hold one of the model's."""
+    if isinstance(tensor, QArray) and kind not in FLOAT_DTYPES:
+        return layout.to_file(name, gguf_blocks.to_blocks(name, tensor))
+    values, dtype = np.asarray(decode(tensor)), jnp.dtype(FLOAT_DTYPES[kind])
+    with np.errstate(over="ignore"):
+        cast = values.astype(dtype, copy=False)
+    if kind == Type.F16 and values.dtype != dtype and np.isinf(cast).any():
+        raise ValueError(f"{name} has values beyond float16's range. Use bf16 for it.")
+    return layout.to_file(name, cast)

@@ -1,31 +1,13 @@
-"""A transformers config and its tensors' names, as llama.cpp wants them."""
+"""A transformers config as llama.cpp wants it, with one class for each kind of model."""
 
-import re
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import gguf
 import numpy as np
 
-_ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
-_OUTER_NAMES = {
-    "model.embed_tokens": "token_embd",
-    "model.norm": "output_norm",
-    "lm_head": "output",
-}
-_BLOCK_NAMES = {
-    "input_layernorm": "attn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.o_proj": "attn_output",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
-}
+from roundel.export.gguf_layout import Layout, refusal
+
 # The settings of each kind of rotary scaling that are carried over.
 _ROPE_SETTINGS = {
     "default": (),
@@ -35,39 +17,43 @@ _ROPE_SETTINGS = {
 }
 # Settings that may be present, as long as they have the value that llama.cpp assumes.
 _ROPE_ASSUMED = {"partial_rotary_factor": 1, "beta_fast": 32, "beta_slow": 1, "truncate": True}
+_SLIDING, _FULL = "sliding_attention", "full_attention"
 
 
 class Architecture:
-    """A model of the Llama family. Making one raises for what llama.cpp would compute otherwise."""
+    """Llama, and what the others share with it.
+
+    Making one raises for what llama.cpp would compute otherwise than transformers.
+    """
+
+    name = "llama"
+    experts = 0
 
     def __init__(self, config: Mapping[str, Any]) -> None:
-        family = config.get("model_type")
-        if family not in _ARCHITECTURES:
-            _refuse(f"a {family} model; it is for {', '.join(_ARCHITECTURES)}")
-        self.config, self.name = config, _ARCHITECTURES[family]
+        self.config = config
+        self.layers = config["num_hidden_layers"]
         self.heads = config["num_attention_heads"]
+        self.key_heads = config.get("num_key_value_heads") or self.heads
         self.head_size = config.get("head_dim") or config["hidden_size"] // self.heads
-        if config.get("hidden_act", "silu") not in ("silu", "swish"):
-            _refuse(f"hidden_act={config['hidden_act']!r}")
-        if self.name == "qwen2" and self.head_size * self.heads != config["hidden_size"]:
-            _refuse(f"a qwen2 model with head_dim={self.head_size}")
-        if self.name == "qwen3" and config.get("attention_bias"):
-            _refuse("a qwen3 model with attention_bias")
+        self.layout = Layout(self.name, self.head_size)
+        for key, allowed in self._assumed().items():
+            if key in config and config[key] not in allowed:
+                raise refusal(f"a {config['model_type']} model with {key}={config[key]!r}")
         self._read_rope()
         self.longest = config["max_position_embeddings"]
-        # llama.cpp slides no window in these models. Up to the window's length, none is needed.
-        self.context = min(self._window() or self.longest, self.longest)
+        # Up to the length of a window that llama.cpp does not slide, none is needed.
+        self.context = min(self._ignored_window() or self.longest, self.longest)
 
     def describe(self, writer: gguf.GGUFWriter) -> list[str]:
         """Record the sizes and settings. Returns a note if the context is cut."""
         config = self.config
         writer.add_context_length(self.context)
         writer.add_vocab_size(config["vocab_size"])
-        writer.add_block_count(config["num_hidden_layers"])
+        writer.add_block_count(self.layers)
         writer.add_embedding_length(config["hidden_size"])
         writer.add_feed_forward_length(config["intermediate_size"])
         writer.add_head_count(self.heads)
-        writer.add_head_count_kv(config.get("num_key_value_heads") or self.heads)
+        writer.add_head_count_kv(self.key_heads)
         writer.add_key_length(self.head_size)
         writer.add_value_length(self.head_size)
         writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
@@ -96,45 +82,144 @@ class Architecture:
         divisors = 1 / np.interp(turns, ends, [1 / rope["factor"], 1])
         return {"rope_freqs.weight": divisors.astype(np.float32)}
 
-    def name_of(self, name: str) -> str:
-        module, _, kind = name.rpartition(".")
-        inner = re.fullmatch(r"model\.layers\.(\d+)\.(.+)", module)
-        if inner and inner[2] in _BLOCK_NAMES:
-            return f"blk.{inner[1]}.{_BLOCK_NAMES[inner[2]]}.{kind}"
-        if module not in _OUTER_NAMES:
-            _refuse(f"the tensor {name}")
-        return f"{_OUTER_NAMES[module]}.{kind}"
+    def _assumed(self) -> dict[str, list[object]]:
+        """Settings that the file has no key for, with the values that llama.cpp assumes."""
+        return {"hidden_act": ["silu", "swish"]}
 
-    def reordered(self, name: str, rows: np.ndarray) -> np.ndarray:
-        """For Llama, llama.cpp rotates neighbours, where transformers rotates a head's halves."""
-        if self.name != "llama" or not re.search(r"\.[qk]_proj\.", name):
-            return rows
-        return rows.reshape(-1, 2, self.head_size // 2, *rows.shape[1:]).swapaxes(1, 2).ravel()
-
-    def _window(self) -> int | None:
+    def _ignored_window(self) -> int | None:
         """The attention window, if any layer uses one. Configs often name one that none does."""
-        config = self.config
-        has_sliding_layer = "sliding_attention" in (config.get("layer_types") or ())
-        slides = has_sliding_layer or config["model_type"] == "mistral"
-        return config.get("sliding_window") if slides else None
+        has_sliding_layer = _SLIDING in (self.config.get("layer_types") or ())
+        return self.config.get("sliding_window") if has_sliding_layer else None
+
+    def _given_rope(self) -> Mapping[str, Any]:
+        return self.config.get("rope_parameters") or self.config.get("rope_scaling") or {}
 
     def _read_rope(self) -> None:
         config = self.config
-        given = config.get("rope_parameters") or config.get("rope_scaling") or {}
-        rope = {key: value for key, value in given.items() if value is not None}
+        rope = {key: value for key, value in self._given_rope().items() if value is not None}
         self.base = float(rope.pop("rope_theta", None) or config.get("rope_theta") or 10000)
         self.scaling = rope.pop("rope_type", rope.pop("type", "default"))
         if self.scaling not in _ROPE_SETTINGS or (
             self.scaling == "llama3" and self.name != "llama"
         ):
-            _refuse(f"rotary scaling of type {self.scaling!r} in a {self.name} model")
+            raise refusal(f"rotary scaling of type {self.scaling!r} in a {self.name} model")
         for key, value in rope.items():
             if key not in _ROPE_SETTINGS[self.scaling] and _ROPE_ASSUMED.get(key) != value:
-                _refuse(f"the rotary setting {key}={value}")
+                raise refusal(f"the rotary setting {key}={value}")
         self.rope = {"original_max_position_embeddings": config["max_position_embeddings"], **rope}
         if missing := [key for key in _ROPE_SETTINGS[self.scaling] if key not in self.rope]:
-            _refuse(f"{self.scaling} rotary scaling without its {missing[0]}")
+            raise refusal(f"{self.scaling} rotary scaling without its {missing[0]}")
 
 
-def _refuse(what: str) -> NoReturn:
-    raise ValueError(f"The GGUF export cannot hold {what}. Choose the compressed-tensors export.")
+class _Mistral(Architecture):
+    def _ignored_window(self) -> int | None:
+        return self.config.get("sliding_window")
+
+
+class _SmolLM3(Architecture):
+    name = "smollm3"
+
+    def _assumed(self) -> dict[str, list[object]]:
+        # Despite its name, this lists the layers that do rotate: all but every fourth.
+        rotates = [int(layer % 4 != 3) for layer in range(self.layers)]
+        own = {"no_rope_layers": [rotates], "attention_bias": [False], "mlp_bias": [False]}
+        return super()._assumed() | own
+
+
+class _Qwen2(Architecture):
+    name = "qwen2"
+
+    def _assumed(self) -> dict[str, list[object]]:
+        return super()._assumed() | {"head_dim": [None, self.config["hidden_size"] / self.heads]}
+
+
+class _Qwen3(Architecture):
+    name = "qwen3"
+
+    def _assumed(self) -> dict[str, list[object]]:
+        return super()._assumed() | {"attention_bias": [False]}
+
+
+class _Qwen3Moe(_Qwen3):
+    name = "qwen3moe"
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        super().__init__(config)
+        self.experts = config.get("num_local_experts") or config["num_experts"]
+
+    def describe(self, writer: gguf.GGUFWriter) -> list[str]:
+        writer.add_expert_count(self.experts)
+        writer.add_expert_used_count(self.config["num_experts_per_tok"])
+        writer.add_expert_feed_forward_length(self.config["moe_intermediate_size"])
+        return super().describe(writer)
+
+    def _assumed(self) -> dict[str, list[object]]:
+        own = {"norm_topk_prob": [True], "decoder_sparse_step": [1], "mlp_only_layers": [None, []]}
+        return super()._assumed() | own
+
+    def _ignored_window(self) -> int | None:
+        return self.config.get("sliding_window") if self.config.get("use_sliding_window") else None
+
+
+class _Gemma3(Architecture):
+    name = "gemma3"
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        # Runs of sliding layers each end in one that sees the whole context.
+        self.period = [*config["layer_types"], _FULL].index(_FULL) + 1
+        self.sliding_rope = config["rope_parameters"].get(_SLIDING) or {}
+        super().__init__(config)
+        if self.sliding_rope.get("rope_type", "default") != "default":
+            raise refusal("rotary scaling in a gemma3 model's sliding layers")
+
+    def describe(self, writer: gguf.GGUFWriter) -> list[str]:
+        if self.period > 1:
+            writer.add_sliding_window(self.config["sliding_window"])
+            writer.add_sliding_window_pattern(self.period)
+            writer.add_rope_freq_base_swa(self.sliding_rope["rope_theta"])
+        if cap := self.config.get("final_logit_softcapping"):
+            writer.add_final_logit_softcapping(cap)
+        return super().describe(writer)
+
+    def _assumed(self) -> dict[str, list[object]]:
+        kinds = [_SLIDING if (layer + 1) % self.period else _FULL for layer in range(self.layers)]
+        # llama.cpp knows the 27B model by its depth, and scales its attention scores otherwise.
+        is_27b = self.layers == 62
+        scalar = self.config["hidden_size"] // self.heads if is_27b else self.head_size
+        return {
+            "hidden_activation": ["gelu_pytorch_tanh", "gelu_new"],
+            "layer_types": [kinds],
+            "query_pre_attn_scalar": [scalar],
+            "attn_logit_softcapping": [None],
+            "attention_bias": [False],
+            "use_bidirectional_attention": [None, False],
+        }
+
+    def _ignored_window(self) -> None:
+        return None
+
+    def _given_rope(self) -> Mapping[str, Any]:
+        return self.config["rope_parameters"].get(_FULL) or {}
+
+
+FAMILIES: dict[str, type[Architecture]] = {
+    "llama": Architecture,
+    "mistral": _Mistral,
+    "smollm3": _SmolLM3,
+    "qwen2": _Qwen2,
+    "qwen3": _Qwen3,
+    "qwen3_moe": _Qwen3Moe,
+    "gemma3_text": _Gemma3,
+}
+"""By transformers' `model_type`."""
+
+
+def architecture_of(config: Mapping[str, Any]) -> Architecture:
+    """The architecture of a decoder, or of the text part of Gemma 3."""
+    if config.get("model_type") == "gemma3":
+        stated = {key: value for key, value in config["text_config"].items() if value is not None}
+        config = {**config, **stated}
+    family = config.get("model_type")
+    if family not in FAMILIES:
+        raise refusal(f"a {family} model; it is for {', '.join(FAMILIES)}")
+    return FAMILIES[family](config)

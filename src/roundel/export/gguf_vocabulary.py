@@ -52,7 +52,10 @@ def add_vocabulary(
         entries[index] = token, TokenType.BYTE if is_byte else TokenType.NORMAL
     for added in description["added_tokens"]:
         kind = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
-        entries[added["id"]] = added["content"], kind
+        # Gemma lists runs of spaces as added tokens too. llama.cpp would print their marks.
+        is_piece = _SPACE in added["content"] and added["content"] in model["vocab"]
+        if added["special"] or not is_piece:
+            entries[added["id"]] = added["content"], kind
     tokens, kinds = zip(*(entries[index] for index in range(size)), strict=True)
     writer.add_token_list(tokens)
     writer.add_token_types([int(kind) for kind in kinds])
@@ -136,6 +139,8 @@ def _add_sentencepiece(
                 marks_spaces, adds_space = True, adds_space or step["prepend_scheme"] != "never"
             case {"type": "Replace", "pattern": {"String": " "}, "content": "\u2581"}:
                 marks_spaces = True
+            case {"type": "Split", "pattern": {"String": " "}} if marks_spaces:
+                pass  # Gemma's, which finds no space left to split at.
             case {"type": "Prepend", "prepend": "\u2581"}:
                 adds_space = True
             case _:

@@ -217,8 +217,8 @@ FAMILIES: dict[str, type[Architecture]] = {
 def architecture_of(config: Mapping[str, Any]) -> Architecture:
     """The architecture of a decoder, or of the text part of Gemma 3."""
     if config.get("model_type") == "gemma3":
-        stated = {key: value for key, value in config["text_config"].items() if value is not None}
-        config = {**config, **stated}
+        stated = {key: value for key, value in config.items() if value is not None}
+        config = {**config["text_config"], **stated, "model_type": "gemma3_text"}
     family = config.get("model_type")
     if family not in FAMILIES:
         raise refusal(f"a {family} model; it is for {', '.join(FAMILIES)}")

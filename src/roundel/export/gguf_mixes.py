@@ -87,9 +87,8 @@ class Mix(NamedTuple):
             # The embedding serves as the head, and so takes its type.
             places = {t: _HEAD if p == _EMBEDDING else p for t, p in places.items() if p != _HEAD}
         wanted = {
-            tensor: _wanted_type(name, place, model, calibrated)
-            for tensor, place in places.items()
-            if not _is_decided(own, tensor, place)
+            tensor: _wanted_type(name, places[tensor], model, calibrated)
+            for tensor in _left_to_the_mix(places, [pattern for pattern, _ in own])
         }
         types = {tensor: _fitting(kind, shapes[tensor][-1]) for tensor, kind in wanted.items()}
         pairs = [*((f"/{t}", FORMATS[kind]) for t, kind in types.items() if kind in FORMATS), *own]
@@ -146,12 +145,18 @@ class _Place(NamedTuple):
 _EMBEDDING, _HEAD = _Place("token_embd"), _Place("output")
 
 
-def _is_decided(own: Sequence[tuple[Pattern, Any]], tensor: str, place: _Place) -> bool:
-    if place.layer is not None:
-        return any(matches(pattern, tensor) for pattern, _ in own)
-    # A tied embedding goes by the head's name too.
-    names = [tensor, "lm_head.weight"] if place == _HEAD else [tensor]
-    return any(matches(pattern, name) for pattern, _ in own if pattern != "*" for name in names)
+def _left_to_the_mix(places: Mapping[str, _Place], patterns: Sequence[Pattern]) -> list[str]:
+    """The weights that no pattern decides. One that matches within a block is for blocks alone."""
+    in_blocks = [tensor for tensor, place in places.items() if place.layer is not None]
+    for_ends = [p for p in patterns if not any(matches(p, tensor) for tensor in in_blocks)]
+
+    def is_decided(tensor: str, place: _Place) -> bool:
+        # A tied embedding goes by the head's name too.
+        names = [tensor, "lm_head.weight"] if place == _HEAD else [tensor]
+        tried = for_ends if place.layer is None else patterns
+        return any(matches(pattern, name) for pattern in tried for name in names)
+
+    return [tensor for tensor, place in places.items() if not is_decided(tensor, place)]
 
 
 def _wanted_type(mix: str, place: _Place, model: Architecture, calibrated: bool) -> Type:

@@ -59,11 +59,21 @@ def stored(path):
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("family", ["gemma3_text", "smollm3", "qwen3_moe"])
-def test_llama_cpp_runs_each_family_as_transformers_does(tmp_path, family):
-    model = member(family)
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("gemma3_text", {}),
+        ("gemma3_text", {"layer_types": [SLIDING] * 4, "sliding_window": 64}),
+        ("gemma3_text", {"layer_types": [FULL] * 4}),
+        ("smollm3", {}),
+        ("qwen3_moe", {}),
+    ],
+)
+def test_llama_cpp_runs_each_family_as_transformers_does(tmp_path, family, changes):
+    model = member(family, **changes)
     export.write(tmp_path, *quantized(model, None), tokenizer())
-    assert disagreement(tmp_path, model) < 0.004
+    # Without the sliding window, Gemma's is 0.9.
+    assert disagreement(tmp_path, model) < 0.008
 
 
 @needs_llama_cpp

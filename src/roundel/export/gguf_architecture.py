@@ -167,13 +167,15 @@ class _Gemma3(Architecture):
     def __init__(self, config: Mapping[str, Any]) -> None:
         # Runs of sliding layers each end in one that sees the whole context.
         self.period = [*config["layer_types"], _FULL].index(_FULL) + 1
+        # With no such layer, llama.cpp aborts. All layers are then written as full ones.
+        self.only_slides = _FULL not in config["layer_types"]
         self.sliding_rope = config["rope_parameters"].get(_SLIDING) or {}
         super().__init__(config)
         if self.sliding_rope.get("rope_type", "default") != "default":
             raise refusal("rotary scaling in a gemma3 model's sliding layers")
 
     def describe(self, writer: gguf.GGUFWriter) -> list[str]:
-        if self.period > 1:
+        if self.period > 1 and not self.only_slides:
             writer.add_sliding_window(self.config["sliding_window"])
             writer.add_sliding_window_pattern(self.period)
             writer.add_rope_freq_base_swa(self.sliding_rope["rope_theta"])
@@ -195,11 +197,11 @@ class _Gemma3(Architecture):
             "use_bidirectional_attention": [None, False],
         }
 
-    def _ignored_window(self) -> None:
-        return None
+    def _ignored_window(self) -> int | None:
+        return self.config["sliding_window"] if self.only_slides else None
 
     def _given_rope(self) -> Mapping[str, Any]:
-        return self.config["rope_parameters"].get(_FULL) or {}
+        return self.config["rope_parameters"].get(_SLIDING if self.only_slides else _FULL) or {}
 
 
 FAMILIES: dict[str, type[Architecture]] = {

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
-from transformers.cache_utils import DynamicLayer
 
 from roundel.llm.calibration import adds_start_token
+from torch_bridge.pretrained.sampling import sample
 from torch_bridge.pretrained.source import Source
 
 _BATCH_TOKENS = 12_000
@@ -173,7 +172,7 @@ def _windows(
     has_prompt = rows < len(prompts)
     given[has_prompt, : prompts.shape[1]] = prompts[rows[has_prompt]]
     on_device = torch.from_numpy(given).to(device), torch.from_numpy(draws).float().to(device)
-    tokens = _sample(source, *on_device, advance)
+    tokens = sample(source, *on_device, advance)
     # Unless the tokenizer always adds it, half of the windows lose the opening token.
     drops = (rows % 2 == 1) & ~has_prompt & (not adds_start_token(source.files.tokenizer))
     return np.where(drops[:, None], tokens[:, 1:], tokens[:, :-1]).astype(np.int32)
@@ -183,57 +182,3 @@ def _opening_token(source: Source) -> int | None:
     config = source.model.config.get_text_config()
     marks = [getattr(config, f"{kind}_token_id", None) for kind in ("bos", "eos")]
     return next((x for x in marks if isinstance(x, int) and 0 <= x < source.vocabulary), None)
-
-
-def _sample(
-    source: Source, tokens: torch.Tensor, draws: torch.Tensor, advance: Callable[[int], None]
-) -> np.ndarray:
-    """Fill each place of `tokens` that holds -1, by the uniform draw for that place."""
-    caches: dict[str, transformers.Cache] = {}
-    for place in range(1, tokens.shape[1]):
-        output = source.model(input_ids=tokens[:, place - 1 : place], use_cache=True, **caches)
-        # A model takes its cache by the name it returns it under, which varies with transformers.
-        caches = {name: x for name, x in output.items() if isinstance(x, transformers.Cache)}
-        if not caches:
-            raise ValueError(f"{source.files.name} cannot write text here. Give --calibration.")
-        if place == 1:
-            for cache in caches.values():
-                _reserve(cache, tokens.shape[1])
-        cumulative = output.logits[:, -1].float().softmax(-1).cumsum_(-1)
-        drawn = torch.searchsorted(cumulative, draws[:, place, None] * cumulative[:, -1:])[:, 0]
-        drawn = drawn.clamp(max=cumulative.shape[1] - 1)  # After a NaN, which is reported below.
-        tokens[:, place] = torch.where(tokens[:, place] < 0, drawn, tokens[:, place])
-        advance(len(tokens))
-    if not cumulative.isfinite().all():
-        raise ValueError(
-            f"{source.files.name} gives NaN or infinity as it writes text. Give --calibration."
-        )
-    return tokens.cpu().numpy()
-
-
-def _reserve(cache: transformers.Cache, length: int) -> None:
-    for index, layer in enumerate(getattr(cache, "layers", ())):
-        if type(layer) is DynamicLayer and layer.get_seq_length():
-            cache.layers[index] = _ReservedLayer(layer, length)
-
-
-class _ReservedLayer(DynamicLayer):
-    """Keys and values that grow in place. Transformers' own are copied whole at each step."""
-
-    def __init__(self, first: DynamicLayer, length: int) -> None:
-        super().__init__()
-        vars(self).update(vars(first))
-        self.room = [
-            torch.nn.functional.pad(x, (0, 0, 0, length - x.shape[-2]))
-            for x in (first.keys, first.values)
-        ]
-
-    def update(
-        self, keys: torch.Tensor, values: torch.Tensor, *_: object, **__: object
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        start = self.get_seq_length()
-        stop = start + keys.shape[-2]
-        for room, new in zip(self.room, (keys, values), strict=True):
-            room[..., start:stop, :] = new
-        self.keys, self.values = (room[..., :stop, :] for room in self.room)
-        return self.keys, self.values

@@ -94,7 +94,8 @@ class Comparison:
     def _perplexity(self, file: Path, text: str, *options: object) -> str:
         command = ["llama-perplexity", "-m", file, "-f", self.texts[text], "--no-escape"]
         command += ["-c", SCORED_TOKENS, "--chunks", self.chunks, "-t", self.threads]
-        return _run(*command, *options)
+        # Repacked types would round the activations too, and the others not.
+        return _run(*command, "--no-repack", *options)
 
     def _roundel(self, name: str, *options: object) -> Path:
         folder = self.home / name

@@ -78,6 +78,9 @@ def write(
     A `mix` names the file's type, and gives its float types to weights that were not quantized.
     """
     architecture = architecture_of(config)
+    file_names = architecture.layout.file_names
+    # By the file's names, since a model and its checkpoint may spell one weight differently.
+    mixed = {file_names(name): kind for name, kind in mix.types.items()} if mix else {}
     # The header lists every tensor first. Going over them twice keeps one in memory at a time.
     entries, quantized_bytes = {}, 0
     for name in untied(config, tensors):
@@ -87,8 +90,8 @@ def write(
         if isinstance(tensor, QArray):
             entries[name] = _Entry(tensor.shape, _layer_type(name, tensor))
             quantized_bytes += _bytes(*entries[name])
-        elif mix and mix.types.get(name) in FLOAT_DTYPES:
-            entries[name] = _Entry(tensor.shape, mix.types[name])
+        elif mixed.get(file_names(name)) in FLOAT_DTYPES:
+            entries[name] = _Entry(tensor.shape, mixed[file_names(name)])
         else:
             entries[name] = _Entry(tensor.shape, _kept_type(name, tensor.shape, tensor.dtype.name))
 

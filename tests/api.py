@@ -21,7 +21,7 @@ RECORD, REFERENCE = ROOT / "tests/released/interface.json", ROOT / "docs/api.md"
 HAS_TORCH = importlib.util.find_spec("torch") is not None
 
 # Not in `__all__`, since they need an extra.
-LAZY = {"torch_bridge": ["quantize_pretrained"]}
+LAZY = {"torch_bridge": ["export_pretrained", "quantize_pretrained", "read_quantized"]}
 # Public functions return these. Users read them, but neither import nor build them.
 RESULTS = (
     "roundel.rewrite.report:Report",

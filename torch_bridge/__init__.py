@@ -21,15 +21,22 @@ from torch_bridge.weights.transfer import weights_to_flax, weights_to_torch
 
 if TYPE_CHECKING:
     from torch_bridge.pretrained.quantize import quantize_pretrained as quantize_pretrained
+    from torch_bridge.pretrained.reexport import export_pretrained as export_pretrained
+    from torch_bridge.pretrained.results import read_quantized as read_quantized
+
+_FOR_LANGUAGE_MODELS = {
+    "export_pretrained": "reexport",
+    "quantize_pretrained": "quantize",
+    "read_quantized": "results",
+}
 
 
 def __getattr__(name: str) -> Any:
-    # It needs the llm extra, so it is loaded on first use, and `import *` leaves it out.
-    if name != "quantize_pretrained":
+    # These need the llm extra, so they are loaded on first use, and `import *` leaves them out.
+    if name not in _FOR_LANGUAGE_MODELS:
         raise AttributeError(f"module 'torch_bridge' has no attribute {name!r}")
-    from torch_bridge.pretrained.quantize import quantize_pretrained
-
-    return quantize_pretrained
+    module = importlib.import_module(f"torch_bridge.pretrained.{_FOR_LANGUAGE_MODELS[name]}")
+    return getattr(module, name)
 
 
 __all__ = [

@@ -10,15 +10,12 @@ from jax import lax
 from jax.extend.core.primitives import conv_general_dilated_p
 from jaxtyping import Array
 
+from roundel.arrays.grid import Snapped
+from roundel.arrays.quantize import Quantizer
 from roundel.ops.dot import Dot
 from roundel.ops.hardware import CPU_HAS_BFLOAT16
-from roundel.ops.product import (
-    FORWARD,
-    INPUT_GRAD,
-    WEIGHT_GRAD,
-    Bilinear,
-    precision_for,
-)
+from roundel.ops.product import WEIGHT_GRAD, open_product, precision_for
+from roundel.ops.recipe import Pass
 from roundel.rewrite.interpreter import Product, bind
 from roundel.rewrite.matmuls import replace_matmuls
 from roundel.rewrite.sites import Site, is_plain_product
@@ -79,48 +76,42 @@ def at_own_precision(site: Site, lhs: Array, rhs: Array, key: Any = None) -> Arr
 def in_precision(site: Site, dtype: str, lhs: Array, rhs: Array, key: Any) -> Array:
     """The site's product, with operands in `dtype` in all three passes."""
     input, weight = (x.astype(jnp.float32) for x in site.ordered((lhs, rhs)))
-    result = _narrow_product(site.operation, dtype, input, weight)
-    return result.astype(site.eqn.outvars[0].aval.dtype)  # type: ignore[attr-defined]
+    operation = site.operation
+    if isinstance(operation, Dot) and jax.default_backend() == "cpu":
+        operation = _CpuDot(operation.input, operation.weight, operation.output)
+    return open_product(operation, _passes(dtype), input, weight).astype(site.result.dtype)
 
 
-def _forward(operation: Bilinear, dtype: str, *operands: Array) -> tuple[Array, Any]:
-    narrow = [x.astype(dtype) for x in operands]
-    return operation.compute(FORWARD, *narrow), narrow
+@functools.cache
+def _passes(dtype: str) -> tuple[Pass, Pass, Pass]:
+    """Each of the input, the weight and the cotangent is cast once, and serves two passes."""
+    cast = None if dtype == "float32" else _Cast(dtype)
+    return Pass(cast, cast), Pass(cast, "reuse"), Pass("reuse", "reuse")
 
 
-def _backward(operation: Bilinear, dtype: str, saved: Any, cotangent: Array) -> tuple[Array, Array]:
-    (input, weight), cotangent = saved, cotangent.astype(dtype)
-    return (
-        operation.compute(INPUT_GRAD, cotangent, weight),
-        _weight_gradient(operation, cotangent, input),
-    )
+class _Cast(Quantizer):
+    """Rounds to a dtype by the device's own instruction."""
+
+    def snap(self, x: Array, key: Array | None, state: object = None) -> tuple[Snapped, None]:
+        rounded = x.astype(str(self.format)).astype(jnp.float32)
+        return Snapped(rounded, None, jnp.zeros(x.shape, bool)), None
 
 
-def _weight_gradient(operation: Bilinear, cotangent: Array, input: Array) -> Array:
-    """On a CPU one operand must be transposed, and XLA redoes that operand's arithmetic to do it,
-    in an order that defeats the cache. So make it the smaller one: that saves a tenth."""
-    is_matrix = isinstance(operation, Dot) and len(operation.weight) == 2
-    if not is_matrix or jax.default_backend() != "cpu":
-        return operation.compute(WEIGHT_GRAD, cotangent, input)
-    assert isinstance(operation, Dot)
-    sides = sorted(
-        [(input, operation.input), (cotangent, operation.output)], key=lambda s: s[0].size
-    )
-    (small, small_labels), (large, large_labels) = sides
-    last = (*small_labels[-1:], *large_labels[-1:])
-    if small_labels[:-1] != large_labels[:-1] or sorted(last) != sorted(operation.weight):
-        return operation.compute(WEIGHT_GRAD, cotangent, input)
-    rows = lax.optimization_barrier(small.reshape(-1, small.shape[-1]).T)
-    columns = large.reshape(-1, large.shape[-1])
-    product = lax.optimization_barrier(
-        lax.dot(rows, columns, precision=precision_for(rows), preferred_element_type=jnp.float32)
-    )
-    return product if last == operation.weight else product.T
+class _CpuDot(Dot):
+    """For a weight's gradient a CPU must transpose one operand, and XLA redoes that operand's
+    arithmetic to do it, in an order that defeats the cache. Taking the smaller saves a tenth."""
 
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _narrow_product(operation: Bilinear, dtype: str, input: Array, weight: Array) -> Array:
-    return _forward(operation, dtype, input, weight)[0]
-
-
-_narrow_product.defvjp(_forward, _backward)
+    def compute(self, stage: int, left: Array, right: Array) -> Array:
+        if stage != WEIGHT_GRAD or len(self.weight) != 2:
+            return super().compute(stage, left, right)
+        operands = [(right, self.input), (left, self.output)]
+        (small, small_labels), (large, large_labels) = sorted(operands, key=lambda x: x[0].size)
+        last = (*small_labels[-1:], *large_labels[-1:])
+        if small_labels[:-1] != large_labels[:-1] or sorted(last) != sorted(self.weight):
+            return super().compute(stage, left, right)
+        rows = lax.optimization_barrier(small.reshape(-1, small.shape[-1]).T)
+        columns = large.reshape(-1, large.shape[-1])
+        precision = precision_for(rows)
+        product = lax.dot(rows, columns, precision=precision, preferred_element_type=jnp.float32)
+        product = lax.optimization_barrier(product)
+        return product if last == self.weight else product.T

@@ -232,6 +232,11 @@ def _in_form(form: Form, snapped: grid.Snapped, format: Format, axis: Axis) -> C
 
 def _bare(units: Units, elements: Array) -> Copy:
     """The elements as a matrix unit gets them, with every scale apart."""
+    if units.format.scaling.has_offset:
+        raise ValueError(
+            f"An accumulator sums codes under their scales, and {units.format} adds an offset too. "
+            "Use a format with a zero point, such as int4-g32-asym, or no accumulator."
+        )
     codes, ones = units.remove_zero_point(elements), units.add_zero_point(jnp.ones_like(elements))
     if not has_outer_scale(units.format):
         return Copy(codes, block_scale=units.out_of(ones))

@@ -23,7 +23,7 @@ _EARLIER = {3: 1, 4: 2, 5: 0}
 """A stream is one operand of one pass, numbered 2 * pass + side. These three can reuse those."""
 
 
-def operand_at(recipe: Recipe, stream: int) -> Operand:
+def operand_at(recipe: "Recipe | ProductPlan", stream: int) -> Operand:
     spec = recipe.passes[stream // 2]
     return spec.right if stream % 2 else spec.left
 
@@ -33,7 +33,7 @@ def earlier(stream: int) -> int:
     return _EARLIER.get(stream, stream)
 
 
-def maker(recipe: Recipe, stream: int) -> int:
+def maker(recipe: "Recipe | ProductPlan", stream: int) -> int:
     """The stream whose copy this one multiplies: its own, unless it says "reuse"."""
     return earlier(stream) if operand_at(recipe, stream) == "reuse" else stream
 
@@ -84,7 +84,7 @@ class ProductPlan(NamedTuple):
     """All that is static about one product."""
 
     operation: Bilinear
-    recipe: Recipe
+    passes: tuple[Pass, ...]
     dtypes: tuple[Any, Any, Any]
     """Of the input, the weight and the result."""
     layouts: Layouts
@@ -96,20 +96,20 @@ class ProductPlan(NamedTuple):
         form: Form = "factored" if all(map(self._is_narrow, streams)) else "values"
         return [
             use._replace(form="bare" if self._is_summed(use.stream) else form)
-            if maker(self.recipe, use.stream) == use.stream
+            if maker(self, use.stream) == use.stream
             else None
-            for use in placed(self.operation, stage, self.recipe.passes[stage])
+            for use in placed(self.operation, stage, self.passes[stage])
         ]
 
     def _is_narrow(self, stream: int) -> bool:
         """Whether the copy that this operand multiplies can be held in bfloat16."""
-        if isinstance(operand := operand_at(self.recipe, maker(self.recipe, stream)), Quantizer):
+        if isinstance(operand := operand_at(self, maker(self, stream)), Quantizer):
             return can_be_narrow(operand)
         input, weight, cotangent = self.dtypes
         dtype = (input, weight, cotangent, weight, cotangent, input)[stream]
-        return dtype == jnp.bfloat16 and not self.recipe.passes[stream // 2].hadamard
+        return dtype == jnp.bfloat16 and not self.passes[stream // 2].hadamard
 
     def _is_summed(self, stream: int) -> bool:
         """Whether an accumulator gets this copy, in its own pass or in one that reuses it."""
-        readers = (each for each in range(6) if maker(self.recipe, each) == stream)
-        return any(self.recipe.passes[reader // 2].accumulator for reader in readers)
+        readers = (each for each in range(6) if maker(self, each) == stream)
+        return any(self.passes[reader // 2].accumulator for reader in readers)

@@ -30,7 +30,7 @@ from roundel.ops.operands import (
 )
 from roundel.ops.placing import ProductPlan, placed
 from roundel.ops.placing import prepare as prepare
-from roundel.ops.recipe import Recipe
+from roundel.ops.recipe import Pass, Recipe
 from roundel.ops.slots import Slot
 
 
@@ -49,12 +49,25 @@ def product_like(
     """
     words = grid.checked_key(key, recipe.needs_key or (recipe.takes_key and key is not None))
     layouts = layouts_of(jax.typeof(input), jax.typeof(weight), result)
-    plan = ProductPlan(operation, recipe, (input.dtype, weight.dtype, result.dtype), layouts)
+    dtypes = input.dtype, weight.dtype, result.dtype
+    plan = ProductPlan(operation, recipe.passes, dtypes, layouts)
     slot = slot or Slot()
     shardings = result.sharding, result.sharding.update(spec=jax.P()) if slot.watcher else None
     product = compiler_sharded(lambda *operands: _jitted(plan, *operands, words), shardings)
     value, note = product(input, weight, slot)
     return (value, note) if slot.watcher else value
+
+
+def open_product(
+    operation: Bilinear, passes: tuple[Pass, ...], input: Array, weight: Array
+) -> Array:
+    """The float32 result under three passes that need no key, no state and no mask.
+
+    Unlike `product_like`'s, its three products can be found in a trace and rewritten again.
+    """
+    layouts = layouts_of(jax.typeof(input), jax.typeof(weight))
+    plan = ProductPlan(operation, passes, (input.dtype, weight.dtype, jnp.float32), layouts)
+    return _product(plan, input, weight, Slot(), None)[0]
 
 
 def promoted(lhs: ArrayLike, rhs: ArrayLike) -> tuple[Array, Array]:
@@ -94,7 +107,7 @@ def _pass(
     plan: ProductPlan, stage: int, left: Copy, right: Copy, keys: Array | None, slot: Slot
 ) -> tuple[Array, Array | None]:
     """A pass's result in its dtype, and what the watcher makes of it."""
-    accumulator, overflowed = plan.recipe.passes[stage].accumulator, None
+    accumulator, overflowed = plan.passes[stage].accumulator, None
     if accumulator is None:
         result = _multiply(plan.operation, stage, left, right)
     else:
@@ -135,7 +148,7 @@ def _forward(
 
     def now_and_later(x: Array, side: int, later_stage: int) -> list[Any]:
         uses = plan.uses(FORWARD)[side], plan.uses(later_stage)[1]
-        if not plan.recipe.passes[later_stage].requantize:
+        if not plan.passes[later_stage].requantize:
             return copies(x, uses, keys, plan.layouts, slot)
         (now,) = copies(x, uses[:1], keys, plan.layouts, slot)
         return [now, *copies(now.copy.values, uses[1:], keys, plan.layouts, slot)]
@@ -188,7 +201,7 @@ def _jitted(
     input, weight = (
         masked(use, x, keys, slot) if use.quantizer and use.quantizer.gradient == "masked" else x
         for x, use in zip(
-            (input, weight), placed(plan.operation, FORWARD, plan.recipe.forward), strict=True
+            (input, weight), placed(plan.operation, FORWARD, plan.passes[FORWARD]), strict=True
         )
     )
     return _product(plan, input, weight, slot, keys)

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from roundel.export.gguf_mixes import FLOAT_FILES, Mix, mix_name
 from roundel.rules import Pattern, Rules, as_rules
-from torch_bridge.pretrained.exports import Exports
+from torch_bridge.pretrained.exports import DEFAULT_EXPORT, Exports
 from torch_bridge.pretrained.source import Source
 from torch_bridge.pretrained.sparing import spare_small_layers
 
@@ -24,8 +25,13 @@ class Choice:
     def __init__(
         self, format: Any, export: str | Sequence[str], embedding: Any = None, head: Any = None
     ) -> None:
-        self.exports = Exports(export)
-        self.rules = as_rules(format).map(self.exports.parse)
+        *own, (last, for_the_rest) = as_rules(format).pairs
+        self._mix = mix_name(for_the_rest) if last == "*" else None
+        self.exports = Exports("gguf" if self._mix and export is DEFAULT_EXPORT else export)
+        if self._mix in FLOAT_FILES and "gguf" not in self.exports.writers:
+            self._mix = None  # It is a format too, which the dequantized export holds.
+        rest = (last, None if self._mix else for_the_rest)
+        self.rules = Rules([*own, rest]).map(self.exports.parse)
         self.notes: list[str] = []
         self._ends = {
             end: None if str(given).lower() in SKIP else self.exports.parse(given)
@@ -33,9 +39,20 @@ class Choice:
             if given is not None
         }
 
-    def settle(self, source: Source) -> None:
+    @property
+    def is_float_file(self) -> bool:
+        """Whether a GGUF file with nothing quantized was asked for."""
+        formats = [*self._ends.values(), *(format for _, format in self.rules.pairs)]
+        return self._mix in FLOAT_FILES and all(format is None for format in formats)
+
+    def settle(self, source: Source, calibrated: bool) -> None:
         """Fit the rules to a model, and refuse what the exports cannot hold. No weight is read."""
         rules = Rules([*self._rules_for_ends(source), *self.rules.pairs])
+        if self._mix:
+            shapes = {n: source.model.get_parameter(n).shape for n in source.parameters()}
+            mix = Mix.of(self._mix, source.config, shapes, rules.pairs[:-1], calibrated)
+            self.exports.mix, rules = mix, mix.rules
+            self.notes += mix.notes
         rules, spared = spare_small_layers(source, rules)
         dtype = source.config["dtype"]
         self.rules = rules.map(lambda format: self.exports.adapt(format, dtype))

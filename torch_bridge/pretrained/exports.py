@@ -12,6 +12,7 @@ import numpy as np
 from roundel.arrays.qarray import QArray
 from roundel.arrays.quantize import Quantizer
 from roundel.decoding import read_json
+from roundel.export.gguf_mixes import Mix
 from roundel.export.layers import Origin
 from roundel.formats.names import as_format, require_name
 from roundel.rules import Rules
@@ -29,6 +30,8 @@ class _Default(str):
 
 DEFAULT_FORMAT = _Default("int4-g64")
 """An export that cannot hold it has a default of its own."""
+DEFAULT_EXPORT = _Default("compressed-tensors")
+"""With one of llama.cpp's names as the format, it is GGUF."""
 
 
 class Exports:
@@ -46,6 +49,8 @@ class Exports:
             for name in NAMES
             if name in wanted
         }
+        self.mix: Mix | None = None
+        """What llama.cpp's name for the file means, if one was given."""
         self._changes: dict[str, str] = {}
 
     def parse(self, choice: Any) -> Any:
@@ -106,7 +111,7 @@ class Exports:
         `weights`, and `floats` in the source's dtypes, replace the source's tensors. Each is asked
         for only when its turn comes, so they may lie on the disk.
         """
-        config, origin = source.config, _origin(source)
+        config, tokenizer, origin = source.config, source.files.tokenizer, _origin(source)
         tensors = _Tensors(source, weights, floats or {})
         count = sum(source.model.get_parameter(key.replace("/", ".")).numel() for key in weights)
         written = {}
@@ -116,7 +121,8 @@ class Exports:
             place.mkdir(exist_ok=True)
             if name != "gguf":
                 source.files.copy_companions(place)
-            layer_bytes = writer.write(place, config, tensors, source.files.tokenizer, origin)
+            own = {"mix": self.mix} if name == "gguf" else {}
+            layer_bytes = writer.write(place, config, tensors, tokenizer, origin, **own)
             if (
                 name == "dequantized"
                 and read_json(place / "config.json")["dtype"] != config["dtype"]

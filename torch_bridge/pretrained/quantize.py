@@ -19,7 +19,7 @@ from roundel.runs.report import peak_memory_gib, write_errors, write_report
 from roundel.runs.workspace import Workspace
 from torch_bridge.pretrained.choice import Choice
 from torch_bridge.pretrained.convert import language_model
-from torch_bridge.pretrained.exports import DEFAULT_FORMAT
+from torch_bridge.pretrained.exports import DEFAULT_EXPORT, DEFAULT_FORMAT
 from torch_bridge.pretrained.files import check_length
 from torch_bridge.pretrained.source import Source
 from torch_bridge.pretrained.text import Text
@@ -38,11 +38,13 @@ def quantize_pretrained(
     seq_len: int = 256,
     preset: str = "default",
     settings: Mapping[str, Any] | None = None,
-    export: str | Sequence[str] = "compressed-tensors",
+    export: str | Sequence[str] = DEFAULT_EXPORT,
     overwrite: bool = False,
     restart: bool = False,
     trust_remote_code: bool = False,
     quiet: bool = False,
+    embedding: Any = None,
+    head: Any = None,
 ) -> dict[str, Any]:
     """Quantize the linear layers in a Hugging Face decoder's blocks, and write a checkpoint.
 
@@ -52,6 +54,7 @@ def quantize_pretrained(
       name_or_folder: a hub name, or a folder with `config.json` and safetensors files.
       format: a format or its name, or rules such as `[("down_proj", None), ("*", "int3-g64")]`.
         If it is left out of a run that writes GGUF, which has no "int4-g64", it is "int4-g32".
+        One of llama.cpp's names, such as "q4_k_m" or "bf16", gives that GGUF file.
       out: the folder to make. It is complete or absent; the work is done in `OUT.unfinished`.
       calibration: a file, a hub data set, texts or tokens. With None, the model writes its own.
       column: the field of the calibration's records that holds the text, if it must be named.
@@ -65,19 +68,28 @@ def quantize_pretrained(
       restart: discard an unfinished run.
       trust_remote_code: run code that comes with the model.
       quiet: show no progress and no notes. Warnings go to Python's `warnings`.
+      embedding: its format, or "skip". Without one, only llama.cpp's names quantize it.
+      head: likewise. If the two are tied, either argument is for both.
 
     Returns:
       The report that is also written to `OUT/roundel.json`.
     """
     tuning = Settings.from_dict({**Settings.preset(preset).to_dict(), **(settings or {})})
-    choice = Choice(format, export)
+    choice = Choice(format, export, embedding, head)
     text = Text(calibration, column, encoding, samples, seq_len)
+    if choice.is_float_file and (calibration is not None or tuning != Settings()):
+        raise ValueError(
+            "A float file has nothing to solve for. Remove --calibration, --preset, --config and "
+            "--set, or give a quantized --format."
+        )
     workspace = Workspace(out, overwrite)
     workspace.check_inputs(name_or_folder, calibration)
 
     with workspace.claimed(), Progress(quiet) as progress:
         run = _Run(choice, text, tuning, workspace, progress, {"preset": preset})
         source = run.open(name_or_folder, trust_remote_code)
+        if choice.is_float_file:
+            return run.copy(source, restart)
         given = run.read_text(source)
         model, layers = run.convert(source)
         run.begin(source, layers, given, restart)
@@ -102,11 +114,18 @@ class _Run:
         self.progress.step(f"Reading {name}")
         with self.workspace.watch("loading"):
             source = Source(name, trust_remote_code)
-            check_length(source.model.config, self.text.seq_len)
-            self.choice.settle(source)
+            if not self.choice.is_float_file:
+                check_length(source.model.config, self.text.seq_len)
+            self.choice.settle(source, self.tuning.needs_data)
             source.files.fetch(self.progress.note)
             self.report.update(model=source.files.name, model_sha256=source.files.digest())
         return source
+
+    def copy(self, source: Source, restart: bool) -> dict[str, Any]:
+        """In place of the other steps, if nothing is to be quantized."""
+        self.choice.notes += self.choice.exports.check(source, {})
+        self.begin(source, {}, None, restart)
+        return self.publish(source, Quantized({}, {}, []), None)
 
     def read_text(self, source: Source) -> np.ndarray | None:
         with self.workspace.watch("calibration"):

@@ -1,64 +1,76 @@
 """`roundel quantize`."""
 
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
-from roundel.cli.pretrained import TEXT_HELP, Column, Encoding, TrustRemoteCode, bridge_module
-from roundel.export.layers import WARNING
+from roundel.cli.pretrained import TEXT_HELP, TrustRemoteCode, bridge_module
+from roundel.cli.quantize_summary import show
 from roundel.spelling import plain_name
 
-_RULE_HELP = (
-    "PATTERN=FORMAT or PATTERN=skip, such as down_proj=int4-g64 or layers.0=skip. Repeat it: the "
-    "first match wins, and the other layers get --format."
+# The panels of --help.
+FORMATS, TEXT, METHOD, OUTPUT = "Formats", "Calibration text", "Method", "Output"
+
+
+def _option(panel: str, help: str, *flags: str, default: str | bool = True, **limits: Any) -> Any:
+    """`default` is what --help says of it, where the value itself would not tell."""
+    return typer.Option(*flags, help=help, rich_help_panel=panel, show_default=default, **limits)
+
+
+_FORMAT = _option(
+    FORMATS,
+    "Such as int3-g64, mxfp4 or nvfp4; or llama.cpp's name for a file, such as q4_k_m or bf16.",
+    "--format",
+    "-f",
+    default="int4-g64, or int4-g32 with GGUF",
 )
-_EXPORT_HELP = "compressed-tensors, gguf or dequantized. Repeat it, or separate with commas."
+_RULE = _option(
+    FORMATS,
+    "PATTERN=FORMAT or PATTERN=skip, such as down_proj=int4-g64 or layers.0=skip. Repeat it: the "
+    "first match wins, and the other layers get --format.",
+)
+_EMBEDDING = _option(FORMATS, "The embedding's format, or skip.", default="floats, or llama.cpp's")
+_HEAD = _option(FORMATS, "Likewise. If the two are tied, either option is for both.")
+_CALIBRATION = _option(TEXT, TEXT_HELP, default="the model writes its own")
+_COLUMN = _option(TEXT, "The field of the records that holds the text.")
+_ENCODING = _option(TEXT, "The text file's encoding, such as cp1251.", default="detected")
+_SAMPLES = _option(TEXT, "The text's first windows to use.", min=1)
+_SEQ_LEN = _option(TEXT, "Tokens a window.", min=2)
+_PRESET = _option(METHOD, "fast, default, best or nearest.", default="default")
+_CONFIG = _option(METHOD, "Settings in TOML, YAML or JSON, in place of --preset.")
+_SET = _option(METHOD, "KEY=VALUE, such as seed=1. May be repeated.", "--set")
+_OUT = _option(OUTPUT, "The folder to make.")
+_EXPORT = _option(
+    OUTPUT,
+    "compressed-tensors, gguf or dequantized. Repeat it, or separate with commas.",
+    default="compressed-tensors, or gguf with llama.cpp's names",
+)
+_OVERWRITE = _option(OUTPUT, "Replace an earlier output.", "--overwrite")
+_RESTART = _option(OUTPUT, "Discard an unfinished run.", "--restart")
 
 
 def quantize(
     context: typer.Context,
     model: Annotated[str, typer.Argument(help="A hub name, or a model's folder.")],
-    out: Annotated[Path, typer.Option(help="The folder to make.")],
-    format: Annotated[
-        str,
-        typer.Option(
-            "--format",
-            "-f",
-            help="Such as int3-g64, mxfp4 or nvfp4.",
-            show_default="int4-g64, or int4-g32 with GGUF",
-        ),
-    ] = "int4-g64",
-    rule: Annotated[list[str] | None, typer.Option(help=_RULE_HELP)] = None,
-    calibration: Annotated[
-        str | None, typer.Option(help=TEXT_HELP, show_default="the model writes its own")
-    ] = None,
-    column: Column = None,
-    samples: Annotated[int, typer.Option(min=1, help="The text's first windows to use.")] = 128,
-    seq_len: Annotated[int, typer.Option(min=2, help="Tokens a window.")] = 256,
-    preset: Annotated[
-        str | None, typer.Option(help="fast, default, best or nearest.", show_default="default")
-    ] = None,
-    config: Annotated[
-        Path | None, typer.Option(help="Settings in TOML, YAML or JSON, in place of --preset.")
-    ] = None,
-    overrides: Annotated[
-        list[str] | None, typer.Option("--set", help="KEY=VALUE, such as seed=1. May be repeated.")
-    ] = None,
-    export: Annotated[
-        list[str] | None, typer.Option(help=_EXPORT_HELP, show_default="compressed-tensors")
-    ] = None,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace an earlier output.")
-    ] = False,
-    restart: Annotated[bool, typer.Option("--restart", help="Discard an unfinished run.")] = False,
+    out: Annotated[Path, _OUT],
+    format: Annotated[str, _FORMAT] = "int4-g64",
+    rule: Annotated[list[str] | None, _RULE] = None,
+    embedding: Annotated[str | None, _EMBEDDING] = None,
+    head: Annotated[str | None, _HEAD] = None,
+    calibration: Annotated[str | None, _CALIBRATION] = None,
+    column: Annotated[str | None, _COLUMN] = None,
+    encoding: Annotated[str | None, _ENCODING] = None,
+    samples: Annotated[int, _SAMPLES] = 128,
+    seq_len: Annotated[int, _SEQ_LEN] = 256,
+    preset: Annotated[str | None, _PRESET] = None,
+    config: Annotated[Path | None, _CONFIG] = None,
+    overrides: Annotated[list[str] | None, _SET] = None,
+    export: Annotated[list[str] | None, _EXPORT] = None,
+    overwrite: Annotated[bool, _OVERWRITE] = False,
+    restart: Annotated[bool, _RESTART] = False,
     trust_remote_code: TrustRemoteCode = False,
-    encoding: Encoding = None,
 ) -> None:
     """Quantize a Hugging Face language model's weights, and write a checkpoint.
 
@@ -90,7 +102,9 @@ def quantize(
             seq_len=seq_len,
             preset=(preset or "default").lower(),
             settings=settings,
-            export=export or "compressed-tensors",
+            export=export or bridge_module("exports").DEFAULT_EXPORT,
+            embedding=embedding,
+            head=head,
             overwrite=overwrite,
             restart=restart,
             trust_remote_code=trust_remote_code,
@@ -98,7 +112,7 @@ def quantize(
     except KeyboardInterrupt:
         typer.echo("Interrupted. The same command resumes the run.", err=True)
         raise typer.Exit(130) from None
-    _show(report, out)
+    show(report, out)
 
 
 def _pairs(options: Sequence[str] | None, flag: str, example: str) -> list[tuple[str, str]]:
@@ -109,34 +123,3 @@ def _pairs(options: Sequence[str] | None, flag: str, example: str) -> list[tuple
             raise ValueError(f"{flag} takes a pair such as {example}, not {option!r}.")
         pairs.append((key, value))
     return pairs
-
-
-def _show(report: dict[str, Any], out: Path) -> None:
-    console = Console(markup=False, highlight=False, soft_wrap=True)
-    if report["blocks"]:
-        table = Table("block", box=box.SIMPLE_HEAD)
-        for heading in f"{'held-out ' * bool(report['held_out_windows'])}error", "nearest", "ratio":
-            table.add_column(heading, justify="right")
-        for name, block in report["blocks"].items():
-            error, nearest = block["error"], block["nearest_error"]
-            ratio = f"{error / nearest:.2f}" if nearest else ""
-            table.add_row(name, f"{error:.3g}", f"{nearest:.3g}", ratio)
-        console.print(table)
-    counts = Counter(report["layers"].values())
-    formats = ", ".join(f"{count} in {format}" for format, count in counts.items())
-    memory = report["peak_memory_gib"]
-    console.print(
-        f"Layers: {formats}, at {report['bits_per_weight']:.2f} bits a weight. "
-        f"Quantizing took {report['seconds']['quantizing']:.0f} s"
-        + (f", and the run at most {memory:.1f} GiB." if memory else ".")
-    )
-    for name, export in report["exports"].items():
-        console.print(
-            f"Wrote {out / export['path']} ({name}, {export['bytes'] / 1e6:.1f} MB): "
-            f"{export['bits_per_weight']:.2f} bits a quantized weight, "
-            f"{export['whole_model_bits_per_weight']:.2f} over the whole model."
-        )
-    # By now, those from before the work have scrolled away.
-    for note in report["notes"]:
-        if note.startswith(WARNING):
-            typer.echo(note, err=True)

@@ -1,0 +1,53 @@
+"""The options of `roundel quantize` that choose formats, and how they combine."""
+
+import json
+
+import gguf
+import numpy as np
+import pytest
+from safetensors.torch import load_file
+
+from tests.bridge.pretrained import tiny
+from torch_bridge.pretrained import quantize
+
+
+@pytest.fixture
+def line(llama):
+    return f"quantize {llama} --out out --seq-len {tiny.LENGTH} "
+
+
+def tensors_in(folder):
+    return {tensor.name: tensor for tensor in gguf.GGUFReader(folder / "model.gguf").tensors}
+
+
+def layers_in(folder):
+    return json.loads((folder / "roundel.json").read_text())["layers"]
+
+
+def test_a_float_file_has_the_sources_bits_and_converts_nothing(
+    command, llama, tmp_path, monkeypatch
+):
+    monkeypatch.delattr(quantize, "language_model")
+    assert "model.gguf" in command(f"quantize {llama} --out out -f BF16")
+    written = tensors_in(tmp_path / "out")["blk.1.ffn_up.weight"]
+    source = load_file(llama / "model.safetensors")["model.layers.1.mlp.up_proj.weight"]
+    values = gguf.dequantize(written.data, written.tensor_type)
+    np.testing.assert_array_equal(values, source.float())
+    assert written.tensor_type.name == "BF16" and layers_in(tmp_path / "out") == {}
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ("-f bf16 --preset fast", "nothing to solve for"),
+        ("-f iq3_xxs", "does not write llama.cpp's IQ3_XXS"),
+        ("-f int4-g32 --embedding int8-g32 --head int4-g32", "one tied matrix"),
+        ("--embedding int8-gx", "Unknown option 'gx'"),
+    ],
+)
+def test_options_that_conflict_are_refused_before_converting(
+    command, line, tmp_path, monkeypatch, options, message
+):
+    monkeypatch.delattr(quantize, "language_model")
+    assert message in command(line + options, 2)
+    assert not list(tmp_path.iterdir())

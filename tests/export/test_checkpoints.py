@@ -152,7 +152,7 @@ def test_rows_and_zero_points_that_end_inside_a_word(tmp_path_factory, bits, row
         ({UP: layer("int4-g32", (64, 33))}, "up_proj.weight has 33 inputs"),
         ({UP: layer("int4-g128")}, "up_proj.weight has 64 inputs"),
         ({UP: layer("int4-g32", (4, 64, 64))}, "up_proj.weight has shape"),
-        ({"lm_head.weight": layer("int4-g32")}, "lm_head.weight is not"),
+        ({"project_in.weight": layer("int4-g32")}, "project_in.weight is not"),
         (
             {"a.0.b.weight": layer("int4", axis=0), "a.0.c.weight": layer("int8", axis=0)},
             "b.weight is int4-g64 and a.0.c.weight is int8-g64.*dequantized",

@@ -1,5 +1,6 @@
 """A checkpoint's perplexity on a text, and its distance from the model that it was made from."""
 
+import collections
 import contextlib
 import functools
 import io
@@ -11,6 +12,7 @@ import gguf
 import numpy as np
 import torch
 import transformers
+from compressed_tensors.quantization import QuantizationArgs, QuantizationStrategy
 
 from roundel.llm.calibration import read_windows
 from roundel.llm.perplexity import score
@@ -18,6 +20,7 @@ from roundel.runs.progress import Progress
 from roundel.runs.report import read_report
 from roundel.spelling import did_you_mean
 from torch_bridge.pretrained.files import ModelFiles, check_length, why_not_causal
+from torch_bridge.pretrained.source import auto_class
 
 DEFAULT_LENGTH = 512
 DTYPES = ("auto", "float32", "bfloat16", "float16")
@@ -42,6 +45,7 @@ def evaluate(
     """Score the text's first windows, on the model as transformers loads it.
 
     With the dtype "auto", the checkpoint and its original each run in the dtype that they load in.
+    Activations and the KV cache are rounded as the checkpoint's config says, and the result tells.
     """
     if dtype not in DTYPES:
         hint = did_you_mean(dtype, DTYPES)
@@ -68,6 +72,9 @@ def evaluate(
         options |= {"encoding": encoding, "notify": progress.say}
         tokens = read_windows(text, scored.tokenizer, windows, length, **options)
         model = scored.load(dtype)
+        rounded = _rounded_activations(model)
+        if rounded["activations"] and any("experts" in name for name, _ in model.named_modules()):
+            progress.note("Transformers leaves the inputs of experts in floats. A server may not.")
         unquantized = None if reference is None else reference.load(dtype)
         result = score(
             functools.partial(_logits, model),
@@ -78,7 +85,7 @@ def evaluate(
     name = None if reference is None else reference.name
     described = {"checkpoint": scored.name, "original": name, "windows": len(tokens)}
     dtypes = {"dtype": _dtype_name(model), "reference_dtype": _dtype_name(unquantized)}
-    return {**described, "seq_len": length, **dtypes, **result._asdict()}
+    return {**described, "seq_len": length, **dtypes, **rounded, **result._asdict()}
 
 
 class _Checkpoint:
@@ -113,7 +120,7 @@ class _Checkpoint:
         if dtype == "auto" and self.gguf_size is not None:
             dtype = "float32"  # What llama.cpp keeps its activations in.
         with contextlib.redirect_stderr(io.StringIO()):  # Each library would draw its own bars.
-            model, found = transformers.AutoModelForCausalLM.from_pretrained(
+            model, found = auto_class(self.config).from_pretrained(
                 self.folder,
                 dtype=dtype,
                 output_loading_info=True,
@@ -144,11 +151,33 @@ class _Checkpoint:
 def _unpack(model: Any) -> None:
     """Left to the first forward pass, FP4 would unpack to bfloat16, whatever the model's dtype."""
     if compressor := getattr(getattr(model, "hf_quantizer", None), "compressor", None):
-        dtype = model.get_input_embeddings().weight.dtype
         compressor.decompress_model(model)
         for module in model.modules():
-            if hasattr(module, "quantization_scheme"):
-                module.to(dtype)
+            if hasattr(module, "quantization_scheme") and hasattr(module, "weight"):
+                module.weight.data = module.weight.data.to(model.config.dtype)
+
+
+def _rounded_activations(model: torch.nn.Module) -> dict[str, Any]:
+    """How many layers round their inputs in each way, and how the KV cache is rounded."""
+    inputs: collections.Counter[str] = collections.Counter()
+    kv_cache = None
+    for module in model.modules():
+        scheme = getattr(module, "quantization_scheme", None)
+        if scheme is None or scheme.input_activations is None:
+            continue
+        if hasattr(module, "kv_cache"):
+            kv_cache = _spelled(scheme.input_activations)
+        else:
+            inputs[_spelled(scheme.input_activations)] += 1
+    return {"activations": dict(inputs), "kv_cache": kv_cache}
+
+
+def _spelled(arguments: QuantizationArgs) -> str:
+    """Such as "int8 per token"."""
+    element = f"{'int' if arguments.type == 'int' else 'fp'}{arguments.num_bits}"
+    if arguments.group_size:
+        return f"{element} in groups of {arguments.group_size}"
+    return f"{element} per {QuantizationStrategy(arguments.strategy).value}"
 
 
 @torch.no_grad()

@@ -51,6 +51,11 @@ def evaluate(
         return
     scope = f"{result['windows']} windows of {result['seq_len']} tokens"
     typer.echo(f"perplexity      {result['perplexity']:.3f} in {result['dtype']}, on {scope}")
+    if result["activations"]:
+        kinds = (f"{kind} in {count} layers" for kind, count in result["activations"].items())
+        typer.echo(f"activations     quantized to {', '.join(kinds)}")
+    if result["kv_cache"]:
+        typer.echo(f"KV cache        quantized to {result['kv_cache']}")
     if result["original"] is not None:
         theirs = f"{result['reference_perplexity']:.3f} in {result['reference_dtype']}"
         typer.echo(f"the original's  {theirs} ({result['original']})")

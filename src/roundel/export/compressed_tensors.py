@@ -1,277 +1,157 @@
 """The compressed-tensors checkpoint, which transformers and vLLM load."""
 
-import dataclasses
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from roundel.arrays.qarray import QArray
+from roundel.export import experts
+from roundel.export.compressed_layers import NVFP4, WORDS, packing_of, tensors_of
+from roundel.export.compressed_plan import Plan
+from roundel.export.compressed_sizes import adapt as adapt
+from roundel.export.compressed_sizes import alike as alike
+from roundel.export.compressed_sizes import candidates as candidates
+from roundel.export.compressed_sizes import file_bytes as file_bytes
+from roundel.export.compressed_sizes import tensor_bytes as tensor_bytes
+from roundel.export.fused import can_share_scale, fused_sets
 from roundel.export.layers import (
     UNKNOWN,
-    USE_DEQUANTIZED,
     WARNING,
     Layer,
+    LayerShape,
     Origin,
     Tensors,
-    dtype_of,
-    grouped_axis,
-    is_mxfp4,
-    pack_rows,
-    parts_of,
+    is_embedding,
+    is_head,
     untied,
 )
 from roundel.export.shards import write_config, write_shards
 from roundel.formats.base import Format
-from roundel.formats.scaled import NVFP4, Int
-from roundel.formats.scalings.floating import SCALE_DTYPES
-from roundel.formats.scalings.four_over_six import FourOverSix
-
-_INT, _MXFP4, _NVFP4 = "pack-quantized", "mxfp4-pack-quantized", "nvfp4-pack-quantized"
-# A tied head has no tensor to take its name from, but it is always a child of the model itself.
-_HEAD = ["lm_head", r"re:[^.]+$"]
-_IN_BLOCK = re.compile(r"\.\d+\..+\.weight$")
-_FUSED_IN_VLLM = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
-
-
-class _Scheme(NamedTuple):
-    """What the layers of one config group have in common."""
-
-    packing: str
-    bits: int
-    symmetric: bool
-    group: int | None
-    """None for one scale a channel."""
-    transposed: bool
-    """Whether the weight is [in, out], as in GPT-2's Conv1D."""
-
-
-def adapt(format: Format, model_dtype: str) -> Format:
-    """Give a bfloat16 model bfloat16 scales in place of float16, since loading casts them."""
-    if isinstance(format, Int) and (format.scale_dtype, model_dtype) == ("float16", "bfloat16"):
-        return dataclasses.replace(format, scale_dtype="bfloat16")
-    return format
 
 
 def check_format(name: str, format: Format) -> None:
     """Raise a ValueError, with the layer's name, for a format that this export cannot hold."""
-    _packing(name, format)
+    packing_of(name, format)
 
 
 def check(
     layers: Mapping[str, Layer],
     config: Mapping[str, Any],
-    tokenizer: Any = None,
+    tokenizer: object = None,
     origin: Origin = UNKNOWN,
 ) -> list[str]:
     """Raise a ValueError for what this export cannot hold. Returns what would load otherwise."""
-    groups, dtype = _groups(layers), dtype_of(config)
-    loaded = _loaded_dtype(groups, dtype)
-    notes = _unfusable(groups, layers, origin)
-    if loaded != dtype:
-        notes.append(
-            f"{WARNING}The model is {dtype}, but its compressed-tensors checkpoint runs in "
-            f"{loaded}, the only dtype that FP4 unpacks to. That can cost more than the format "
-            "does: compare roundel eval with and without --dtype float32. An integer format or "
-            "the dequantized export avoids it."
-        )
-    scale_dtypes = {x.format.scale_dtype for x in layers.values() if isinstance(x.format, Int)}
-    for wider in sorted(x for x in scale_dtypes if jnp.finfo(x).nmant > jnp.finfo(loaded).nmant):
-        notes.append(
-            f"Loading the compressed-tensors checkpoint rounds {wider} scales to {loaded}."
-        )
-    return notes
+    plan = Plan.of(layers, origin.tensor_names, config, origin)
+    return plan.notes + _on_experts(plan) + _on_fused_layers(plan) + _on_dtypes(plan)
 
 
-def write(folder: Path, config: Mapping[str, Any], tensors: Tensors, *_: Any) -> int:
+def write(
+    folder: Path,
+    config: Mapping[str, Any],
+    tensors: Tensors,
+    tokenizer: object = None,
+    origin: Origin = UNKNOWN,
+) -> int:
     """Write the weights and `config.json`, and return the bytes of the quantized layers."""
-    dtype = dtype_of(config)
-    quantized: dict[str, QArray] = {}
-    floats: list[str] = []
-    sizes: list[int] = []
+    names, layers, floats = list(untied(config, tensors)), {}, []
+    for name in names:
+        tensor = tensors[name]
+        if isinstance(tensor, QArray):
+            layers[name] = LayerShape(tensor.shape, tensor.format, tensor.axis)
+        elif tensor.ndim == 2 and name.endswith(".weight"):
+            floats.append(name)
+    plan, sizes = Plan.of(layers, names, config, origin), []
 
-    def layers() -> Iterator[dict[str, np.ndarray]]:
-        for name in untied(config, tensors):
-            tensor = tensors[name]
-            if isinstance(tensor, QArray):
-                quantized[name] = tensor
-                packed = _packed(name, tensor, dtype)
-                sizes.extend(part.nbytes for key, part in packed.items() if key != "shape")
-                yield {f"{name}_{key}": part for key, part in packed.items()}
-                continue
-            if tensor.ndim == 2 and name.endswith(".weight"):
-                floats.append(name.removesuffix(".weight"))
-            yield {name: tensor}
+    def stored() -> Iterator[dict[str, np.ndarray]]:
+        for whole in names:
+            for name, tensor in experts.to_pack(whole, tensors[whole], origin.layout).items():
+                if isinstance(tensor, QArray):
+                    packed = _packed(plan, name, tensor)
+                    sizes.extend(x.nbytes for key, x in packed.items() if key != f"{name}_shape")
+                    yield packed
+                else:
+                    yield {name: tensor}
+        for name in origin.activations.cache_scales:
+            yield {name: np.float32([origin.activations.scales[name]])}
 
-    write_shards(folder, layers())
-    groups = _groups(quantized)
-    packings = {scheme.packing for scheme in groups}
-    is_uniform = len(groups) == 1 and not any(_IN_BLOCK.search(f"{x}.weight") for x in floats)
-    description: dict[str, Any] = {
-        "quant_method": "compressed-tensors",
-        "format": min(packings) if len(packings) == 1 else "mixed-precision",
-        "quantization_status": "compressed",
-        "config_groups": _config_groups(groups, quantized, by_class=is_uniform),
-        "ignore": list(dict.fromkeys(floats + _HEAD)),
-    }
-    if any(scheme.transposed for scheme in groups):
-        # Only a Linear can stay compressed. With this, transformers unpacks as it loads.
-        description["dequantize"] = True
-    write_config(
-        folder, config, dtype=_loaded_dtype(groups, dtype), quantization_config=description
-    )
+    write_shards(folder, stored())
+    changes = {"dtype": plan.loaded_dtype, "quantization_config": plan.description(floats)}
+    if not plan.is_tied and any(is_embedding(name) or is_head(name) for name in layers):
+        changes["tie_word_embeddings"] = False
+    write_config(folder, config, **changes)
     return sum(sizes)
 
 
-def _loaded_dtype(groups: Mapping[_Scheme, list[str]], model_dtype: str) -> str:
-    """A packed FP4 layer unpacks to bfloat16, so a model in another dtype would not run."""
-    has_fp4 = any(scheme.packing != _INT and not scheme.transposed for scheme in groups)
-    return "bfloat16" if has_fp4 else model_dtype
-
-
-def _unfusable(
-    groups: Mapping[_Scheme, list[str]], layers: Mapping[str, Layer], origin: Origin
-) -> list[str]:
-    """A warning for each kind of layer that vLLM fuses, if the parts differ in any block."""
-    schemes = {name: scheme for scheme, names in groups.items() for name in names}
-    present = {*layers, *origin.tensor_names}
-    parents = dict.fromkeys(name.rsplit(".", 2)[0] for name in layers)
-    warnings = []
-    for parts in _FUSED_IN_VLLM:
-        for parent in parents:
-            names = {p: name for p in parts if (name := f"{parent}.{p}.weight") in present}
-            if len({schemes.get(name) for name in names.values()}) > 1:
-                formats = ", ".join(
-                    f"{part} is {layers[name].format if name in layers else 'skipped'}"
-                    for part, name in names.items()
-                )
-                warnings.append(
-                    f"{WARNING}vLLM will not load this checkpoint, though transformers will. It "
-                    f"fuses {', '.join(parts)} into one layer, and in {parent}, {formats}. For "
-                    "vLLM, give them one rule."
-                )
-                break
-    return warnings
-
-
-def _packing(name: str, format: Format) -> str:
-    if (
-        isinstance(format, Int)
-        and isinstance(format.group, int | str)
-        and format.bits <= 8
-        and format.scale_dtype in SCALE_DTYPES
-    ):
-        return _INT
-    if is_mxfp4(format):
-        return _MXFP4
-    if isinstance(format, NVFP4 | FourOverSix) and format.block == NVFP4.block:
-        return _NVFP4
-    raise ValueError(
-        f"compressed-tensors cannot hold {name} in {format}. Use int2 to int8 in groups or by "
-        f"channel, mxfp4 or nvfp4, {USE_DEQUANTIZED}"
-    )
-
-
-def _scheme(name: str, layer: Layer) -> _Scheme:
-    format = layer.format
-    packing = _packing(name, format)
-    if not _IN_BLOCK.search(name):
-        raise ValueError(
-            f"{name} is not the weight of a linear layer in a block, which is all that this "
-            f"export packs. Skip it with a rule, {USE_DEQUANTIZED}"
-        )
-    transposed = grouped_axis(name, layer) == 0
-    if packing != _INT and layer.shape[1] % 2:
-        raise ValueError(
-            f"{name} has rows of {layer.shape[1]} values, but FP4 is packed in pairs. "
-            f"Skip it with a rule, {USE_DEQUANTIZED}"
-        )
-    group = None if format.block == "channel" else format.block
-    return _Scheme(packing, format.bits, getattr(format, "symmetric", True), group, transposed)
-
-
-def _groups(layers: Mapping[str, Layer]) -> dict[_Scheme, list[str]]:
-    """The layers of each scheme, the commonest first."""
-    groups: dict[_Scheme, list[str]] = {}
-    for name, layer in layers.items():
-        groups.setdefault(_scheme(name, layer), []).append(name)
-    if not groups:
-        raise ValueError("No layer is quantized. Give at least one a format.")
-    if len(groups) > 1 and any(scheme.transposed for scheme in groups):
-        first, second, *_ = (names[0] for names in groups.values())
-        raise ValueError(
-            f"{first} is {layers[first].format} and {second} is {layers[second].format}, but "
-            "transformers loads compressed Conv1D layers only if all have one format. "
-            f"Use one (layers may be skipped), {USE_DEQUANTIZED}"
-        )
-    return dict(sorted(groups.items(), key=lambda item: -len(item[1])))
-
-
-def _config_groups(
-    groups: Mapping[_Scheme, list[str]], layers: Mapping[str, Layer], by_class: bool
-) -> dict[str, Any]:
-    """Each group lists its layers by name, unless one group takes every layer in the blocks.
-
-    vLLM matches a fused layer by its class before it tries the names of its parts, so a class
-    would take layers from the other groups.
-    """
-    described: dict[str, Any] = {}
-    for scheme, names in groups.items():
-        weights: dict[str, Any] = {
-            "num_bits": scheme.bits,
-            "type": "int" if scheme.packing == _INT else "float",
-            "symmetric": scheme.symmetric,
-            "dynamic": False,
-        }
-        if scheme.transposed:
-            # Groups can only run along rows, but a block one column wide is the same thing.
-            height = scheme.group or max(layers[name].shape[0] for name in names)
-            weights |= {"strategy": "block", "block_structure": [height, 1]}
-        else:
-            grouped = "tensor_group" if scheme.packing == _NVFP4 else "group"
-            strategy = grouped if scheme.group else "channel"
-            weights |= {"strategy": strategy, "group_size": scheme.group}
-        if scheme.packing != _INT:
-            is_mx = scheme.packing == _MXFP4
-            weights["scale_dtype"] = "torch.uint8" if is_mx else "torch.float8_e4m3fn"
-        classes = ["Conv1D" if scheme.transposed else "Linear"]
-        described[f"group_{len(described)}"] = {
-            "targets": classes if by_class else [n.removesuffix(".weight") for n in names],
-            "format": scheme.packing,
-            "weights": weights,
-            "input_activations": None,
-        }
-    return described
-
-
-def _packed(name: str, array: QArray, model_dtype: str) -> dict[str, np.ndarray]:
-    """A layer's tensors, by what follows `weight_` in their names."""
-    scheme, parts = _scheme(name, array), parts_of(name, array)
-    if scheme.packing != _INT:
-        packed = {"packed": parts.codes[:, ::2] | parts.codes[:, 1::2] << 4, "scale": parts.scale}
-        if parts.tensor_scale is not None:  # Ours multiplies, and theirs divides.
-            packed["scale"] = parts.scale.view(jnp.float8_e4m3fn)
-            packed["global_scale"] = 1 / parts.tensor_scale.reshape(1)
-        return packed
-    packed = {
-        "packed": _words(parts.codes, scheme.bits),
-        "scale": parts.scale,
-        "shape": np.array(array.shape, np.int64),
-    }
-    if scheme.transposed and model_dtype == "float32":
-        # Unpacking at load time multiplies in the dtype of the file's scales.
-        packed["scale"] = parts.scale.astype(np.float32)
-    if parts.zero_point is not None:
-        zero = parts.zero_point
-        packed["zero_point"] = zero if scheme.transposed else _words(zero.T, scheme.bits).T
+def _packed(plan: Plan, name: str, array: QArray) -> dict[str, np.ndarray]:
+    packed = tensors_of(name, array, plan.storages[name], plan.widens_scales)
+    packed |= plan.for_head(name, packed)
+    if scale_name := plan.input_scale_name(name):
+        scale = plan.origin.activations.scales[plan.stacks.get(name, name)]
+        packed[scale_name] = np.float32([1 / scale])  # As for a weight, theirs divides.
     return packed
 
 
-def _words(codes: np.ndarray, bits: int) -> np.ndarray:
-    """Rows of two's complement codes, as offsets from the lowest code, in int32 words."""
-    offsets = (codes.astype(np.uint8) + np.uint8(2 ** (bits - 1))) & np.uint8(2**bits - 1)
-    words = np.asarray(pack_rows(offsets, bits)).view("<i4")
-    return words[:, : -(-codes.shape[1] * bits // 32)]
+def _on_dtypes(plan: Plan) -> list[str]:
+    notes, loaded = [], plan.loaded_dtype
+    if loaded != plan.model_dtype:
+        notes.append(
+            f"{WARNING}The model is {plan.model_dtype}, but its compressed-tensors checkpoint runs "
+            f"in {loaded}, the only dtype that FP4 unpacks to. That can cost more than the format "
+            "does: compare roundel eval with and without --dtype float32. An integer format or "
+            "the dequantized export avoids it."
+        )
+    with_float_scales = (name for name, storage in plan.storages.items() if not storage.is_fp4)
+    for dtype in sorted({plan.layers[name].format.scale_dtype for name in with_float_scales}):
+        if jnp.finfo(dtype).nmant > jnp.finfo(loaded).nmant:
+            notes.append(
+                f"Loading the compressed-tensors checkpoint rounds {dtype} scales to {loaded}."
+            )
+    return notes
+
+
+def _on_experts(plan: Plan) -> list[str]:
+    """Transformers unpacks experts in its own way, which knows only some of the packings."""
+    storages = {plan.storages[name] for name in plan.stacks}
+    if any(x.bits == 8 and x.packing != WORDS and (x.kind == "int" or x.block) for x in storages):
+        return [
+            f"{WARNING}Transformers will not load these experts, so roundel eval cannot score "
+            "them. Of the 8-bit schemes it reads only fp8 and w8a16: give --rule experts=fp8."
+        ]
+    if any(storage.inputs for storage in storages):
+        return ["Transformers, and so roundel eval, leaves the inputs of experts in floats."]
+    return []
+
+
+def _on_fused_layers(plan: Plan) -> list[str]:
+    """A note for each kind of layer that vLLM fuses, if the parts differ in any block."""
+    notes: dict[str, str] = {}
+    for names in fused_sets(dict.fromkeys([*plan.layers, *plan.origin.tensor_names])):
+        parent, parts = names[0].rsplit(".", 2)[0], [name.split(".")[-2] for name in names]
+        storage, *others = {plan.storages.get(name) for name in names}
+        is_nvfp4 = storage is not None and storage.packing == NVFP4
+        if others:
+            formats = ", ".join(
+                f"{part} is {_spelled(plan, name)}" for part, name in zip(parts, names, strict=True)
+            )
+            notes.setdefault(
+                min(parts),
+                f"{WARNING}vLLM will not load this checkpoint, though transformers will. It fuses "
+                f"{', '.join(parts)} into one layer, and in {parent}, {formats}. For vLLM, give "
+                "them one rule.",
+            )
+        elif is_nvfp4 and not all(can_share_scale(plan.layers[name].format) for name in names):
+            notes["scales"] = (
+                "vLLM needs one tensor scale for the layers that it fuses, and here each has its "
+                "own. For vLLM, use the scheme nvfp4a16 or nvfp4."
+            )
+    return list(notes.values())
+
+
+def _spelled(plan: Plan, name: str) -> str:
+    if name not in plan.layers:
+        return "skipped"
+    inputs = plan.storages[name].inputs
+    return f"{plan.layers[name].format}" + (f" with {inputs} inputs" if inputs else "")

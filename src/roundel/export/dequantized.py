@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from roundel.arrays.qarray import QArray, decode
-from roundel.export.layers import Layer, Tensors, dtype_of, untied
+from roundel.export import experts
+from roundel.export.layers import UNKNOWN, Layer, Origin, Tensors, dtype_of, untied
 from roundel.export.shards import write_config, write_shards
 from roundel.formats.base import Format
 
@@ -27,7 +28,13 @@ def check(layers: Mapping[str, Layer], *_: Any) -> list[str]:
     return []
 
 
-def write(folder: Path, config: Mapping[str, Any], tensors: Tensors, *_: Any) -> int:
+def write(
+    folder: Path,
+    config: Mapping[str, Any],
+    tensors: Tensors,
+    tokenizer: object = None,
+    origin: Origin = UNKNOWN,
+) -> int:
     """Write the weights and `config.json`, and return the bytes of the quantized layers.
 
     A decoded weight has the model's dtype if that holds it exactly. Otherwise it is float32, and
@@ -44,7 +51,7 @@ def write(folder: Path, config: Mapping[str, Any], tensors: Tensors, *_: Any) ->
                     narrow = values.astype(dtype)
                 tensor = narrow if np.array_equal(narrow.astype(np.float32), values) else values
                 stored.append((tensor.dtype, tensor.nbytes))
-            yield {name: tensor}
+            yield experts.as_stored(name, tensor, origin.layout)
 
     write_shards(folder, layers())
     fits = all(each == dtype for each, _ in stored)

@@ -1,6 +1,7 @@
 """What every export asks of a model's tensors."""
 
 import functools
+import re
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -14,6 +15,8 @@ from roundel.arrays import packing
 from roundel.arrays.blocking import Axis
 from roundel.arrays.qarray import QArray
 from roundel.arrays.scales import scale_values
+from roundel.export.layout import Layout
+from roundel.export.schemes import Activations
 from roundel.formats.base import Format
 from roundel.formats.elements import NAMED_FLOATS
 from roundel.formats.scaled import MX, ScaledFormat
@@ -25,7 +28,8 @@ WARNING = "Warning: "
 """Opens a note that says that the result may not serve."""
 USE_DEQUANTIZED = "or choose the dequantized export, which holds any format."
 _HEADS = ("lm_head.weight", "embed_out.weight")
-_EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "embed_in.weight")
+_EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "embed_in.weight", "word_embeddings.weight")
+_IN_BLOCK = re.compile(r"\.\d+\..+\.weight$")
 
 
 class Layer(Protocol):
@@ -39,8 +43,16 @@ class Layer(Protocol):
     def axis(self) -> Axis: ...
 
 
+class LayerShape(NamedTuple):
+    """A `Layer` that holds no values."""
+
+    shape: tuple[int, ...]
+    format: Format
+    axis: Axis
+
+
 class Origin(NamedTuple):
-    """What an export knows of the source, beside its config and transformers' tokenizer."""
+    """What an export knows of the source and the run, beside the config and the tokenizer."""
 
     name: str | None = None
     tensor_names: Collection[str] = ()
@@ -48,6 +60,8 @@ class Origin(NamedTuple):
     """Its `tokenizer.json`."""
     generation: Mapping[str, Any] = {}
     """What its `generation_config.json` holds."""
+    layout: Layout = Layout()
+    activations: Activations = Activations()
 
 
 UNKNOWN = Origin()
@@ -78,16 +92,36 @@ def is_mxfp4(format: Format) -> bool:
     )
 
 
+def is_embedding(name: str) -> bool:
+    return name.endswith(_EMBEDDINGS)
+
+
+def is_head(name: str) -> bool:
+    return name.endswith(_HEADS)
+
+
+def is_in_block(name: str) -> bool:
+    """Whether it is the weight of a layer in a numbered block."""
+    return _IN_BLOCK.search(name) is not None
+
+
+def input_groups(layer: Layer) -> tuple[int, int]:
+    """The axis along which a layer's groups or the rows of its tiles lie, and their length."""
+    axis: int = jax.tree.leaves(layer.axis)[-1] % len(layer.shape)
+    block = jax.tree.leaves(layer.format.block)[-1]
+    return axis, layer.shape[axis] if block == "channel" else block
+
+
 def grouped_axis(name: str, layer: Layer) -> int:
     """The axis of a matrix along which its groups lie. They must divide it."""
-    axes = np.ravel(layer.axis)
-    if len(layer.shape) != 2 or len(axes) != 1:
+    most_axes = 2 if isinstance(layer.format.block, tuple) else 1
+    if len(layer.shape) != 2 or not 1 <= len(jax.tree.leaves(layer.axis)) <= most_axes:
         raise ValueError(
             f"{name} has shape {layer.shape} and axis={layer.axis}, so it is not a matrix with "
             f"groups along one axis. Skip it with a rule, {USE_DEQUANTIZED}"
         )
-    axis, group = int(axes[0]) % 2, layer.format.block
-    if group != "channel" and layer.shape[axis] % group:
+    axis, group = input_groups(layer)
+    if layer.shape[axis] % group:
         raise ValueError(
             f"{name} has {layer.shape[axis]} inputs, which groups of {group} ({layer.format}) do "
             f"not divide. Use a group that does, skip the layer with a rule, {USE_DEQUANTIZED}"
@@ -97,7 +131,7 @@ def grouped_axis(name: str, layer: Layer) -> int:
 
 def untied(config: Mapping[str, Any], tensors: Tensors) -> Iterator[str]:
     """The tensors' names, without a head that only repeats the embedding."""
-    embedding = next((name for name in tensors if name.endswith(_EMBEDDINGS)), None)
+    embedding = next(filter(is_embedding, tensors), None)
     for name in tensors:
         may_repeat = name in _HEADS and config.get("tie_word_embeddings", True)
         if not (may_repeat and embedding and _same(tensors[name], tensors[embedding])):

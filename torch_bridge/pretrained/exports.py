@@ -167,7 +167,9 @@ class _Tensors(Mapping[str, Any]):
 def _origin(source: Source) -> Origin:
     files = source.files
     names = set(source.saved_names.values())
-    return Origin(Path(files.name).name, names, files.find("tokenizer.json"), files.generation)
+    # A result that is exported again goes by its original's name.
+    name = getattr(files, "report", {}).get("model", files.name)
+    return Origin(Path(name).name, names, files.find("tokenizer.json"), files.generation)
 
 
 def _by_saved_name(source: Source, layers: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from roundel.arrays.qarray import QArray
+from roundel.export.compressed_tensors_reading import ambiguous_scales
 from roundel.export.layers import Layer
 from roundel.llm.model import LanguageModel
 from roundel.llm.pipeline import Quantized, plan, quantize_model
@@ -21,6 +22,8 @@ from torch_bridge.pretrained.choice import Choice
 from torch_bridge.pretrained.convert import language_model
 from torch_bridge.pretrained.exports import DEFAULT_EXPORT, DEFAULT_FORMAT
 from torch_bridge.pretrained.files import check_length
+from torch_bridge.pretrained.reexport import export_again
+from torch_bridge.pretrained.result_files import find_result
 from torch_bridge.pretrained.source import Source
 from torch_bridge.pretrained.text import Text
 from torch_bridge.pretrained.writing import write_windows
@@ -51,7 +54,8 @@ def quantize_pretrained(
     If the call is interrupted, the same call resumes, and gives the bits of an unbroken one.
 
     Args:
-      name_or_folder: a hub name, or a folder with `config.json` and safetensors files.
+      name_or_folder: a hub name, or a folder with `config.json` and safetensors files. An
+        earlier result is exported again, with no solve.
       format: a format or its name, or rules such as `[("down_proj", None), ("*", "int3-g64")]`.
         If it is left out of a run that writes GGUF, which has no "int4-g64", it is "int4-g32".
         One of llama.cpp's names, such as "q4_k_m" or "bf16", gives that GGUF file.
@@ -74,6 +78,7 @@ def quantize_pretrained(
     Returns:
       The report that is also written to `OUT/roundel.json`.
     """
+    arguments = dict(locals())
     tuning = Settings.from_dict({**Settings.preset(preset).to_dict(), **(settings or {})})
     choice = Choice(format, export, embedding, head)
     text = Text(calibration, column, encoding, samples, seq_len)
@@ -84,6 +89,8 @@ def quantize_pretrained(
         )
     workspace = Workspace(out, overwrite)
     workspace.check_inputs(name_or_folder, calibration)
+    if earlier := find_result(name_or_folder, trust_remote_code):
+        return export_again(earlier, quantize_pretrained, arguments)
 
     with workspace.claimed(), Progress(quiet) as progress:
         run = _Run(choice, text, tuning, workspace, progress, {"preset": preset})
@@ -198,6 +205,7 @@ class _Run:
                     write_errors(folder, result.errors, report["held_out_windows"] > 0)
             report.update(
                 bits_per_weight=_bits_per_weight(result.weights),
+                tensor_scales=ambiguous_scales(result.weights.values()),
                 exports=written,
                 seconds=self.workspace.watch.read(),
                 peak_memory_gib=peak_memory_gib(),

@@ -53,7 +53,9 @@ _RESTART = _option(OUTPUT, "Discard an unfinished run.", "--restart")
 
 def quantize(
     context: typer.Context,
-    model: Annotated[str, typer.Argument(help="A hub name, or a model's folder.")],
+    model: Annotated[
+        str, typer.Argument(help="A hub name, a model's folder, or a result to export again.")
+    ],
     out: Annotated[Path, _OUT],
     format: Annotated[str, _FORMAT] = "int4-g64",
     rule: Annotated[list[str] | None, _RULE] = None,

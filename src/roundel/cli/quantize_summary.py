@@ -41,9 +41,9 @@ def _layers(report: dict[str, Any]) -> str:
     counts = Counter(report["layers"].values())
     formats = ", ".join(f"{count} in {format}" for format, count in counts.items())
     line = f"Layers: {formats}, at {report['bits_per_weight']:.2f} bits a weight."
-    if (seconds := report["seconds"].get("quantizing")) is None:
+    if "exported_from" in report:
         return line
-    memory = report["peak_memory_gib"]
+    seconds, memory = report["seconds"]["quantizing"], report["peak_memory_gib"]
     ending = f", and the run at most {memory:.1f} GiB." if memory else "."
     return f"{line} Quantizing took {seconds:.0f} s{ending}"
 

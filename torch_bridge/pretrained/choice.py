@@ -1,11 +1,13 @@
 """From the formats that were asked for to rules for one model's weights."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from roundel.export.gguf_mixes import FLOAT_FILES, Mix, mix_name
+from roundel.export.layers import Layer
 from roundel.rules import Pattern, Rules, as_rules
 from torch_bridge.pretrained.exports import DEFAULT_EXPORT, Exports
+from torch_bridge.pretrained.serving import Serving
 from torch_bridge.pretrained.source import Source
 from torch_bridge.pretrained.sparing import spare_small_layers
 
@@ -18,12 +20,20 @@ class Choice:
 
     Attributes:
       exports: what is to be written.
+      serving: the activations that are quantized too.
       rules: as they were given, and after `settle`, as the solver takes them.
       notes: where the output will not be what was asked for.
     """
 
     def __init__(
-        self, format: Any, export: str | Sequence[str], embedding: Any = None, head: Any = None
+        self,
+        format: Any,
+        export: str | Sequence[str],
+        *,
+        embedding: Any,
+        head: Any,
+        scheme: str | None,
+        kv_cache: str | None,
     ) -> None:
         *own, (last, for_the_rest) = as_rules(format).pairs
         self._mix = mix_name(for_the_rest) if last == "*" else None
@@ -31,8 +41,9 @@ class Choice:
         if self._mix in FLOAT_FILES and "gguf" not in self.exports.writers:
             self._mix = None  # It is a format too, which the dequantized export holds.
         rest = (last, None if self._mix else for_the_rest)
-        self.rules = Rules([*own, rest]).map(self.exports.parse)
-        self.notes: list[str] = []
+        self.serving = Serving(Rules([*own, rest]), scheme, kv_cache, self.exports.writers)
+        self.rules = self.serving.rules.map(self.exports.parse)
+        self.notes = list(self.serving.notes)
         self._ends = {
             end: None if str(given).lower() in SKIP else self.exports.parse(given)
             for end, given in (("embedding", embedding), ("head", head))
@@ -58,6 +69,11 @@ class Choice:
         self.rules = rules.map(lambda format: self.exports.adapt(format, dtype))
         self.exports.check_early(source, self.rules)
         self.notes += spared + self.exports.about_changes()
+
+    def check(self, source: Source, layers: Mapping[str, Layer]) -> None:
+        """Refuse layers, as the solver has planned them, that cannot be served or written."""
+        self.serving.plan(source, layers)
+        self.notes += self.exports.check(source, layers, self.serving.activations)
 
     def _rules_for_ends(self, source: Source) -> list[tuple[Pattern, Any]]:
         names, ends = end_names(source), dict(self._ends)

@@ -14,6 +14,7 @@ from roundel.arrays.quantize import Quantizer
 from roundel.decoding import read_json
 from roundel.export.gguf_mixes import Mix
 from roundel.export.layers import Origin
+from roundel.export.schemes import Activations
 from roundel.formats.names import as_format, require_name
 from roundel.rules import Rules
 from roundel.spelling import did_you_mean
@@ -22,6 +23,7 @@ from torch_bridge.tensors import to_numpy
 
 NAMES = ("gguf", "compressed-tensors", "dequantized")
 """Each can hold the scales of those before it."""
+_IN_FLOATS = Activations()
 
 
 class _Default(str):
@@ -92,10 +94,12 @@ class Exports:
                     writer.check_format(name, format)
                 require_name(format, name)  # Each finished block is saved.
 
-    def check(self, source: Source, layers: Mapping[str, Any]) -> list[str]:
+    def check(
+        self, source: Source, layers: Mapping[str, Any], activations: Activations = _IN_FLOATS
+    ) -> list[str]:
         """Refuse layers that an export cannot hold. Returns what the user should know of each."""
         given = _by_saved_name(source, layers), source.config, source.files.tokenizer
-        origin = _origin(source)
+        origin = _origin(source, activations)
         return [note for writer in self.writers.values() for note in writer.check(*given, origin)]
 
     def write(
@@ -105,13 +109,15 @@ class Exports:
         weights: Mapping[str, QArray],
         note: Callable[[str], None],
         floats: Mapping[str, np.ndarray] | None = None,
+        activations: Activations = _IN_FLOATS,
     ) -> dict[str, Any]:
         """Write each export. Returns its place and its size.
 
         `weights`, and `floats` in the source's dtypes, replace the source's tensors. Each is asked
         for only when its turn comes, so they may lie on the disk.
         """
-        config, tokenizer, origin = source.config, source.files.tokenizer, _origin(source)
+        config, tokenizer = source.config, source.files.tokenizer
+        origin = _origin(source, activations)
         tensors = _Tensors(source, weights, floats or {})
         count = sum(source.model.get_parameter(key.replace("/", ".")).numel() for key in weights)
         written = {}
@@ -164,12 +170,19 @@ class _Tensors(Mapping[str, Any]):
         return len(self.names)
 
 
-def _origin(source: Source) -> Origin:
+def _origin(source: Source, activations: Activations = _IN_FLOATS) -> Origin:
     files = source.files
     names = set(source.saved_names.values())
     # A result that is exported again goes by its original's name.
     name = getattr(files, "report", {}).get("model", files.name)
-    return Origin(Path(name).name, names, files.find("tokenizer.json"), files.generation)
+    return Origin(
+        Path(name).name,
+        names,
+        files.find("tokenizer.json"),
+        files.generation,
+        layout=source.layout,
+        activations=activations,
+    )
 
 
 def _by_saved_name(source: Source, layers: Mapping[str, Any]) -> dict[str, Any]:

@@ -48,6 +48,8 @@ def quantize_pretrained(
     quiet: bool = False,
     embedding: Any = None,
     head: Any = None,
+    scheme: str | None = None,
+    kv_cache: str | None = None,
 ) -> dict[str, Any]:
     """Quantize the linear layers in a Hugging Face decoder's blocks, and write a checkpoint.
 
@@ -74,13 +76,17 @@ def quantize_pretrained(
       quiet: show no progress and no notes. Warnings go to Python's `warnings`.
       embedding: its format, or "skip". Without one, only llama.cpp's names quantize it.
       head: likewise. If the two are tied, either argument is for both.
+      scheme: in place of `format`, weights and activations as servers run them, such as "w8a8".
+      kv_cache: "fp8" stores scales for a quantized cache of keys and values.
 
     Returns:
       The report that is also written to `OUT/roundel.json`.
     """
     arguments = dict(locals())
     tuning = Settings.from_dict({**Settings.preset(preset).to_dict(), **(settings or {})})
-    choice = Choice(format, export, embedding, head)
+    choice = Choice(
+        format, export, embedding=embedding, head=head, scheme=scheme, kv_cache=kv_cache
+    )
     text = Text(calibration, column, encoding, samples, seq_len)
     if choice.is_float_file and (calibration is not None or tuning != Settings()):
         raise ValueError(
@@ -130,7 +136,7 @@ class _Run:
 
     def copy(self, source: Source, restart: bool) -> dict[str, Any]:
         """In place of the other steps, if nothing is to be quantized."""
-        self.choice.notes += self.choice.exports.check(source, {})
+        self.choice.check(source, {})
         self.begin(source, {}, None, restart)
         return self.publish(source, Quantized({}, {}, []), None)
 
@@ -146,7 +152,7 @@ class _Run:
             layers = plan(model, self.text.seq_len, self.choice.rules)
             if not layers:
                 raise ValueError("The rules skip every layer, so there is nothing to quantize.")
-            self.choice.notes += self.choice.exports.check(source, layers)
+            self.choice.check(source, layers)
         return model, layers
 
     def begin(
@@ -161,6 +167,7 @@ class _Run:
             "versions": _versions(),
             "devices": f"{len(devices)} x {devices[0].device_kind}",
             "layers": {key.replace("/", "."): str(layer.format) for key, layer in layers.items()},
+            **self.choice.serving.describe(),
         }
         resumed = self.workspace.begin(identity, restart, self.progress.note)
         self.report.update(identity, resumed=resumed)
@@ -169,7 +176,7 @@ class _Run:
 
     def write_text(self, source: Source) -> np.ndarray | None:
         """Windows that the model writes, if the run needs any."""
-        if not self.tuning.needs_data:
+        if not (self.tuning.needs_data or self.choice.serving.needs_text):
             return None
         count, length, seed = self.text.count, self.text.seq_len, self.tuning.seed
         with self.workspace.watch("calibration"):
@@ -179,7 +186,7 @@ class _Run:
     def solve(self, model: LanguageModel, windows: np.ndarray | None) -> Quantized:
         tokens, held_out = self.text.split(windows, self.progress.note)
         with self.workspace.watch("quantizing"):
-            return quantize_model(
+            result = quantize_model(
                 model,
                 tokens if self.tuning.needs_data else None,
                 held_out,
@@ -189,7 +196,9 @@ class _Run:
                 store=self.workspace.store("tuning"),
                 progress=self.progress,
                 notify=self.progress.note,
+                **({"recipe": recipe} if (recipe := self.choice.serving.recipe) else {}),
             )
+            return self.choice.serving.finish(model, result, tokens, self.progress)
 
     def publish(
         self, source: Source, result: Quantized, windows: np.ndarray | None
@@ -199,8 +208,13 @@ class _Run:
         report = self.report | self.text.describe(windows)
         with self.workspace.publishing() as folder:
             with self.workspace.watch("exporting"):
-                exports = self.choice.exports
-                written = exports.write(folder, source, result.weights, self.progress.note)
+                written = self.choice.exports.write(
+                    folder,
+                    source,
+                    result.weights,
+                    self.progress.note,
+                    activations=self.choice.serving.activations,
+                )
                 if result.errors:
                     write_errors(folder, result.errors, report["held_out_windows"] > 0)
             report.update(

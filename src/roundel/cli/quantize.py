@@ -33,6 +33,12 @@ _RULE = _option(
 )
 _EMBEDDING = _option(FORMATS, "The embedding's format, or skip.", default="floats, or llama.cpp's")
 _HEAD = _option(FORMATS, "Likewise. If the two are tied, either option is for both.")
+_SCHEME = _option(
+    FORMATS,
+    "In place of --format, weights and activations as servers run them: w4a16, w8a8, fp8, "
+    "fp8-block, nvfp4 or mxfp4.",
+)
+_KV_CACHE = _option(FORMATS, "fp8 stores scales for a quantized cache of keys and values.")
 _CALIBRATION = _option(TEXT, TEXT_HELP, default="the model writes its own")
 _COLUMN = _option(TEXT, "The field of the records that holds the text.")
 _ENCODING = _option(TEXT, "The text file's encoding, such as cp1251.", default="detected")
@@ -61,6 +67,8 @@ def quantize(
     rule: Annotated[list[str] | None, _RULE] = None,
     embedding: Annotated[str | None, _EMBEDDING] = None,
     head: Annotated[str | None, _HEAD] = None,
+    scheme: Annotated[str | None, _SCHEME] = None,
+    kv_cache: Annotated[str | None, _KV_CACHE] = None,
     calibration: Annotated[str | None, _CALIBRATION] = None,
     column: Annotated[str | None, _COLUMN] = None,
     encoding: Annotated[str | None, _ENCODING] = None,
@@ -107,6 +115,8 @@ def quantize(
             export=export or bridge_module("exports").DEFAULT_EXPORT,
             embedding=embedding,
             head=head,
+            scheme=scheme,
+            kv_cache=kv_cache,
             overwrite=overwrite,
             restart=restart,
             trust_remote_code=trust_remote_code,

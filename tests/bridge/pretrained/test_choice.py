@@ -42,6 +42,8 @@ def test_a_float_file_has_the_sources_bits_and_converts_nothing(
         ("-f bf16 --preset fast", "nothing to solve for"),
         ("-f iq3_xxs", "does not write llama.cpp's IQ3_XXS"),
         ("-f int4-g32 --embedding int8-g32 --head int4-g32", "one tied matrix"),
+        ("-f q4_k_m --scheme w8a8", "Remove --format, or --scheme"),
+        ("-f bf16 --kv-cache fp8", "Only compressed-tensors holds"),
         ("--embedding int8-gx", "Unknown option 'gx'"),
     ],
 )

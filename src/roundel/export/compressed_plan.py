@@ -65,7 +65,7 @@ class Plan:
         stacks = {key: stack for stack in layers for key in origin.layout.experts.get(stack, ())}
         inputs = origin.activations.inputs
         storages = {
-            name: storage_of(name, layer, inputs.get(stacks.get(name, name)))
+            name: storage_of(name, layer, inputs.get(name) or inputs.get(stacks.get(name, name)))
             for name, layer in matrices.items()
         }
         has_head = any(map(is_head, [*names, *layers]))

@@ -16,7 +16,7 @@ from roundel.export.compressed_sizes import alike as alike
 from roundel.export.compressed_sizes import candidates as candidates
 from roundel.export.compressed_sizes import file_bytes as file_bytes
 from roundel.export.compressed_sizes import tensor_bytes as tensor_bytes
-from roundel.export.fused import can_share_scale, fused_sets
+from roundel.export.fused import fused_sets, have_one_scale
 from roundel.export.layers import (
     UNKNOWN,
     WARNING,
@@ -89,7 +89,8 @@ def _packed(plan: Plan, name: str, array: QArray) -> dict[str, np.ndarray]:
     packed = tensors_of(name, array, plan.storages[name], plan.widens_scales)
     packed |= plan.for_head(name, packed)
     if scale_name := plan.input_scale_name(name):
-        scale = plan.origin.activations.scales[plan.stacks.get(name, name)]
+        scales = plan.origin.activations.scales
+        scale = scales[name if name in scales else plan.stacks[name]]
         packed[scale_name] = np.float32([1 / scale])  # As for a weight, theirs divides.
     return packed
 
@@ -142,7 +143,7 @@ def _on_fused_layers(plan: Plan) -> list[str]:
                 f"{', '.join(parts)} into one layer, and in {parent}, {formats}. For vLLM, give "
                 "them one rule.",
             )
-        elif is_nvfp4 and not all(can_share_scale(plan.layers[name].format) for name in names):
+        elif is_nvfp4 and not have_one_scale([plan.layers[name] for name in names]):
             notes["scales"] = (
                 "vLLM needs one tensor scale for the layers that it fuses, and here each has its "
                 "own. For vLLM, use the scheme nvfp4a16 or nvfp4."

@@ -1,12 +1,13 @@
 """Layers that vLLM joins into one, and what their parts must then share."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import jax.numpy as jnp
 import numpy as np
 
 from roundel.arrays.qarray import QArray
+from roundel.export.layers import Layer
 from roundel.formats.base import Format
 from roundel.formats.scalings.served import BinaryTwoLevelScaling
 
@@ -28,9 +29,12 @@ def fused_sets(names: Iterable[str]) -> list[list[str]]:
     return [members for members in sets.values() if len(members) > 1]
 
 
-def can_share_scale(format: Format) -> bool:
-    """Whether a weight can take another's tensor scale, and keep its values."""
-    return isinstance(getattr(format, "scaling", None), BinaryTwoLevelScaling)
+def have_one_scale(parts: Sequence[Layer]) -> bool:
+    """Whether NVFP4 weights share their tensor scale, or will once they are rounded."""
+    scales = [part.tensor_scale for part in parts if isinstance(part, QArray)]
+    if len(scales) == len(parts):
+        return len(np.unique(scales)) == 1
+    return all(_can_share_scale(part.format) for part in parts)
 
 
 def with_shared_scales(weights: Mapping[str, QArray]) -> dict[str, QArray]:
@@ -42,10 +46,14 @@ def with_shared_scales(weights: Mapping[str, QArray]) -> dict[str, QArray]:
     shared = {}
     for names in fused_sets(weights):
         parts = {name: weights[name] for name in names}
-        if all(can_share_scale(part.format) for part in parts.values()):
+        if all(_can_share_scale(part.format) for part in parts.values()):
             largest = max(float(np.asarray(part.tensor_scale)) for part in parts.values())
             shared |= {name: _under(part, largest) for name, part in parts.items()}
     return shared
+
+
+def _can_share_scale(format: Format) -> bool:
+    return isinstance(getattr(format, "scaling", None), BinaryTwoLevelScaling)
 
 
 def _under(weight: QArray, tensor_scale: float) -> QArray:

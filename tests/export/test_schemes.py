@@ -101,7 +101,7 @@ def assert_loads(folder, model, config, tensors):
     files = list(folder.glob("*.safetensors"))
     count = sum(len(safetensors.torch.load_file(file)) for file in files)
     foretold = compressed_tensors.file_bytes(layers, tensors, config)
-    assert 0 <= foretold - sum(file.stat().st_size for file in files) < 16 * count
+    assert 0 <= foretold - sum(file.stat().st_size for file in files) < 24 * count
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,8 @@ def evaluate(
     scope = f"{result['windows']} windows of {result['seq_len']} tokens"
     typer.echo(f"perplexity      {result['perplexity']:.3f} in {result['dtype']}, on {scope}")
     if result["activations"]:
-        kinds = (f"{kind} in {count} layers" for kind, count in result["activations"].items())
+        counts = result["activations"].items()
+        kinds = (f"{kind} in {count} layer{'s' * (count > 1)}" for kind, count in counts)
         typer.echo(f"activations     quantized to {', '.join(kinds)}")
     if result["kv_cache"]:
         typer.echo(f"KV cache        quantized to {result['kv_cache']}")

@@ -117,15 +117,15 @@ class Plan:
     def description(self, floats: Collection[str]) -> dict[str, Any]:
         """The `quantization_config`, where `floats` names the matrices that are not quantized.
 
-        Each group lists its layers by name, unless one group takes every layer in the blocks. vLLM
-        matches a fused layer by its class before it tries the names of its parts, so a class would
-        take layers from the other groups.
+        Each group lists its layers by name, unless one group takes every layer in the blocks and the
+        head is left. vLLM matches a fused layer by its class before it tries the names of its
+        parts, so a class would take layers from the other groups.
         """
         in_blocks = {storage for name, storage in self.storages.items() if is_in_block(name)}
-        by_class = len(in_blocks) == 1 and not any(map(is_in_block, floats))
+        has_head = any(is_head(name) or self._lends_to_head(name) for name in self.layers)
+        by_class = len(in_blocks) == 1 and not has_head and not any(map(is_in_block, floats))
         groups = [self._group(storage, by_class) for storage in self.groups]
         packings = {storage.packing for storage in self.groups}
-        has_head = any(is_head(name) or self._lends_to_head(name) for name in self.layers)
         ignored = [name.removesuffix(".weight") for name in floats] + _ANY_HEAD * (not has_head)
         description: dict[str, Any] = {
             "quant_method": "compressed-tensors",

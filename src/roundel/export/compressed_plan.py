@@ -117,8 +117,8 @@ class Plan:
     def description(self, floats: Collection[str]) -> dict[str, Any]:
         """The `quantization_config`, where `floats` names the matrices that are not quantized.
 
-        Each group lists its layers by name, unless one group takes every layer in the blocks and the
-        head is left. vLLM matches a fused layer by its class before it tries the names of its
+        Each group lists its layers by name, unless one group takes every layer in the blocks and
+        the head is left. vLLM matches a fused layer by its class before it tries the names of its
         parts, so a class would take layers from the other groups.
         """
         in_blocks = {storage for name, storage in self.storages.items() if is_in_block(name)}

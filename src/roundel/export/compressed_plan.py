@@ -90,10 +90,10 @@ class Plan:
                 return name
         return None
 
-    @property
-    def widens_scales(self) -> bool:
-        """Unpacking at load time multiplies in the dtype of the file's scales."""
-        return self.unpacked_early is not None and self.model_dtype == "float32"
+    def widens_scales(self, name: str) -> bool:
+        """Unpacking at load time, as experts always are, multiplies in the scales' dtype."""
+        is_early = self.unpacked_early is not None or name in self.stacks
+        return is_early and self.model_dtype == "float32"
 
     @property
     def loaded_dtype(self) -> str:

@@ -76,7 +76,7 @@ def tensor_bytes(name: str, shape: tuple[int, ...], format: Format | None, model
     transposed = bool(_CONV1D.search(name))
     matrix = LayerShape(shape[-2:], format, 0 if transposed else 1)
     key = name if len(shape) == 2 else f"{name}.weight"
-    widens_scales = transposed and model_dtype == "float32"
+    widens_scales = (transposed or len(shape) > 2) and model_dtype == "float32"
     tensors = planned_tensors(key, matrix, storage_of(key, matrix), widens_scales)
     return math.prod(shape[:-2]) * sum(tensor.nbytes for tensor in tensors.values())
 
@@ -121,7 +121,7 @@ def _quantized_tensors(plan: Plan) -> dict[str, Planned]:
     one_float = Planned((1,), 4)
     tensors = dict.fromkeys(plan.origin.activations.cache_scales, one_float)
     for name, layer in plan.layers.items():
-        own = planned_tensors(name, layer, plan.storages[name], plan.widens_scales)
+        own = planned_tensors(name, layer, plan.storages[name], plan.widens_scales(name))
         tensors |= own | plan.for_head(name, own)
         if scale_name := plan.input_scale_name(name):
             tensors[scale_name] = one_float

@@ -86,7 +86,7 @@ def write(
 
 
 def _packed(plan: Plan, name: str, array: QArray) -> dict[str, np.ndarray]:
-    packed = tensors_of(name, array, plan.storages[name], plan.widens_scales)
+    packed = tensors_of(name, array, plan.storages[name], plan.widens_scales(name))
     packed |= plan.for_head(name, packed)
     if scale_name := plan.input_scale_name(name):
         scales = plan.origin.activations.scales

@@ -15,6 +15,7 @@ from roundel.export.layers import Layer
 from roundel.llm.model import LanguageModel
 from roundel.llm.pipeline import Quantized, plan, quantize_model
 from roundel.llm.settings import Settings
+from roundel.runs.needs import require_disk
 from roundel.runs.progress import Progress
 from roundel.runs.report import peak_memory_gib, write_errors, write_report
 from roundel.runs.workspace import Workspace
@@ -22,6 +23,7 @@ from torch_bridge.pretrained.choice import Choice
 from torch_bridge.pretrained.convert import language_model
 from torch_bridge.pretrained.exports import DEFAULT_EXPORT, DEFAULT_FORMAT
 from torch_bridge.pretrained.files import check_length
+from torch_bridge.pretrained.needs import Needs
 from torch_bridge.pretrained.reexport import export_again
 from torch_bridge.pretrained.result_files import find_result
 from torch_bridge.pretrained.source import Source
@@ -105,6 +107,7 @@ def quantize_pretrained(
             return run.copy(source, restart)
         given = run.read_text(source)
         model, layers = run.convert(source)
+        run.state_needs(source, model)
         run.begin(source, layers, given, restart)
         windows = run.write_text(source) if given is None else given
         result = run.solve(model, windows)
@@ -130,6 +133,7 @@ class _Run:
             if not self.choice.is_float_file:
                 check_length(source.model.config, self.text.seq_len)
             self.choice.settle(source, self.tuning.needs_data)
+            require_disk(self.workspace.folder, self._needs(source).disk())
             source.files.fetch(self.progress.note)
             self.report.update(model=source.files.name, model_sha256=source.files.digest())
         return source
@@ -137,6 +141,7 @@ class _Run:
     def copy(self, source: Source, restart: bool) -> dict[str, Any]:
         """In place of the other steps, if nothing is to be quantized."""
         self.choice.check(source, {})
+        self.state_needs(source, None)
         self.begin(source, {}, None, restart)
         return self.publish(source, Quantized({}, {}, []), None)
 
@@ -154,6 +159,12 @@ class _Run:
                 raise ValueError("The rules skip every layer, so there is nothing to quantize.")
             self.choice.check(source, layers)
         return model, layers
+
+    def state_needs(self, source: Source, model: LanguageModel | None) -> None:
+        self.report["needs"] = self._needs(source).state(0, self.progress)
+
+    def _needs(self, source: Source) -> Needs:
+        return Needs(source, self.choice, self.text, self.tuning)
 
     def begin(
         self, source: Source, layers: Mapping[str, Layer], given: np.ndarray | None, restart: bool

@@ -13,7 +13,7 @@ from roundel.runs import pieces, workspace
 from roundel.runs.files import files_in
 from tests.bridge.pretrained import tiny
 from torch_bridge import quantize_pretrained
-from torch_bridge.pretrained import exports, writing
+from torch_bridge.pretrained import exports, quantize, writing
 from torch_bridge.pretrained.source import Source
 
 FULL_DISK = OSError(errno.ENOSPC, "No space left on device")
@@ -182,6 +182,19 @@ def test_a_run_that_the_first_release_left_resumes(run, llama, tmp_path, monkeyp
     assert report["resumed"] and "no checksums" in report["notes"][1]
     assert set(saves.names) == {"block-1", "scales"}
     assert all(block["error"] < block["nearest_error"] for block in report["blocks"].values())
+
+
+def test_a_disk_that_is_too_small_is_refused_before_converting(nearest, tmp_path, monkeypatch):
+    report = nearest(out="first", export="compressed-tensors,dequantized")
+    needed, written = report["needs"]["disk"], sum(x["bytes"] for x in report["exports"].values())
+    assert 0.8 * written < needed < 1.3 * written
+    usage = shutil.disk_usage(tmp_path)._replace(free=needed - 1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    nearest(out="smaller")
+    monkeypatch.delattr(quantize, "language_model")
+    with pytest.raises(ValueError, match=r"needs about 1 MiB on the disk.*Make room"):
+        nearest(export="compressed-tensors,dequantized")
+    assert names(tmp_path) == ["first", "smaller"]
 
 
 def test_a_second_run_on_one_folder_is_refused(nearest, tmp_path):

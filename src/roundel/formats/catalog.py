@@ -10,6 +10,7 @@ from roundel.formats.scalings.hif4 import HiF4Scaling
 from roundel.formats.scalings.k_quants import SUPER_BLOCK, KQuantScaling
 from roundel.formats.scalings.microexponents import MicroexponentScaling
 from roundel.formats.scalings.searched import HalfScaling
+from roundel.formats.scalings.served import BinaryTwoLevelScaling
 
 # Quantiles of the normal distribution, with zero among them, as QLoRA has them in float32.
 _NORMAL_FLOAT = Codebook(
@@ -35,6 +36,7 @@ CATALOG: dict[str, Format] = {
     "mx9": _microexponents(7),
     "hif4": BlockScaled(FixedPoint(4, 2, symmetric=True), 64, HiF4Scaling()),
     "nvfp4-4over6": FourOverSix(),
+    "nvfp4-pow2": BlockScaled("fp4_e2m1", 16, BinaryTwoLevelScaling()),
     # BitNet b1.58's weights and inputs.
     "ternary": Scaled(FixedPoint(2, 0, symmetric=True), rule="absmean", least=1e-5),
     "bitnet_int8": Scaled(FixedPoint(8, 0), "channel", least=1e-5),

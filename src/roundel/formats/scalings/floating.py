@@ -10,7 +10,7 @@ from roundel.formats import float32
 from roundel.formats.base import check_choice
 from roundel.formats.elements import NAMED_FLOATS, Element
 from roundel.formats.scalings.protocol import Block, Blocks, RoundTo, Scales, Scaling, is_narrow
-from roundel.formats.scalings.search import Grid, Search
+from roundel.formats.scalings.search import LONGEST_BLOCK, Grid, Search
 
 SCALE_DTYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32"}
 """The types that are stored as themselves, and their short names. Others are stored as codes."""
@@ -83,7 +83,7 @@ class FloatScaling(Scaling):
         self, x: Array, element: Element, blocks: Blocks, cost: Array | float, luck: Array | float
     ) -> Scales | None:
         """Only the rule "extreme" allows scales of either sign."""
-        if self.rule != "extreme" or not self.is_fine:
+        if self.rule != "extreme" or not self.is_fine or blocks.size > LONGEST_BLOCK:
             return None
 
         def storable(grid: Grid) -> Grid:

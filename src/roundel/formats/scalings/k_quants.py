@@ -56,9 +56,9 @@ class KQuantScaling(SearchedScaling):
         return SUPER_BLOCK // self.run
 
     def check(self, element: Element, block: Block) -> None:
-        super().check(element, block)
         if block != SUPER_BLOCK:
             raise ValueError(f"A K-quant's blocks are runs of {SUPER_BLOCK}, not {block!r}.")
+        super().check(element, block)
 
     def _fitted(
         self, x: Array, element: Element, blocks: Blocks, costs: tuple[Array | float, ...] | None

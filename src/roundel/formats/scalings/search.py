@@ -7,7 +7,7 @@ close to the values. llama.cpp's encoders try some 20 scales a block to the same
 
 import itertools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,8 @@ from jaxtyping import Array
 from roundel.formats.elements import Element
 from roundel.formats.scalings.protocol import Blocks
 
+LONGEST_BLOCK = 256
+"""The search goes through a block's elements in turn, so it is slow for longer ones."""
 _FROM_PLAIN, _FROM_CENTRE, _FROM_BEST = range(3)
 
 
@@ -26,6 +28,10 @@ class Grid(NamedTuple):
 
     scale: Array
     offset: Array
+
+
+_State: TypeAlias = tuple[Grid, Grid, Array]
+"""The grid to try next, the best so far, and its error."""
 
 
 class _Move(NamedTuple):
@@ -117,7 +123,7 @@ class Search:
     ) -> tuple[Grid, Array]:
         """The best grids that the moves reach, and their errors. The first move is `plain`."""
 
-        def one_move(state: tuple[Grid, Grid, Array], move: _Move) -> tuple[tuple, None]:  # type: ignore[type-arg]
+        def one_move(state: _State, move: _Move) -> tuple[_State, None]:
             trial, best, least = state
             errors = self._errors(trial, luck)
             is_better = errors < least
@@ -141,16 +147,24 @@ class Search:
         return Grid(scale, grid.offset + move.low * self.element.max * grid.scale)
 
     def _errors(self, grid: Grid, luck: Array | float) -> Array:
-        # All blocks along one last axis, so that a CPU's vector lanes each take one.
+        """The cost of each block on each of its grids."""
+
         def flat(x: Array) -> Array:
+            """With all blocks along one axis, so that each lane of a vector takes one."""
             return x.reshape(len(x), self.values[0].size)
 
-        values, cost = flat(self.values)[:, None], flat(self.cost)[:, None]
-        luck = flat(luck)[:, None] if isinstance(luck, jax.Array) and luck.ndim else luck
-        if self.has_offset:
-            values -= flat(grid.offset)
-        errors = cost * expected_errors(self.element, values, flat(grid.scale), luck)
-        return errors.sum(0).reshape(grid.scale.shape)
+        scale, offset = map(flat, grid)
+        lucks = flat(jnp.asarray(luck)) if jnp.ndim(luck) else jnp.full(len(self.values), luck)
+
+        def add_one(total: Array, entry: tuple[Array, Array, Array]) -> tuple[Array, None]:
+            value, cost, luck = entry
+            x = value - offset if self.has_offset else value
+            return total + cost * expected_errors(self.element, x, scale, luck), None
+
+        # A loop is several times as fast as a reduction on a CPU, and fixes the order of the sum.
+        entries = flat(self.values), flat(self.cost), lucks
+        total, _ = lax.scan(add_one, jnp.zeros_like(scale), entries)
+        return total.reshape(grid.scale.shape)
 
 
 def recentred(grid: Grid, scale: Array, element: Element) -> Array:

@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from roundel.formats.elements import NAMED_FLOATS, Element
 from roundel.formats.scalings.protocol import Block, Blocks, RoundTo, Scales, Scaling
-from roundel.formats.scalings.search import Grid, Search, recentred
+from roundel.formats.scalings.search import LONGEST_BLOCK, Grid, Search, recentred
 
 FLOAT16 = NAMED_FLOATS["float16"]
 
@@ -33,6 +33,8 @@ class SearchedScaling(Scaling):
         if (element.min == 0) != self.has_offset or element.min > 0:
             kind = "count up from zero" if self.has_offset else "have both signs"
             raise ValueError(f"{self} is for elements that {kind}, not {element}.")
+        if block not in range(1, LONGEST_BLOCK + 1):
+            raise ValueError(f"{self} is for runs of up to {LONGEST_BLOCK}, not {block!r}.")
 
     def fit(self, x: Array, element: Element, blocks: Blocks) -> Scales:
         return self.search(x, element, blocks, 1.0, 1.0)

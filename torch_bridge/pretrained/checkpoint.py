@@ -126,7 +126,8 @@ def _usual_names(
 def _cuts(model: transformers.PreTrainedModel, name: str) -> dict[str, Cut]:
     """The matrices that `save_pretrained` makes of a stack, found by giving it numbered rows."""
     experts, rows, _ = model.get_parameter(name).shape
-    numbers = torch.arange(experts * rows).reshape(experts, rows, 1)
+    # Two columns, since transformers 5.17 would squeeze a single one away.
+    numbers = torch.arange(experts * rows).reshape(experts, rows, 1).repeat(1, 1, 2)
     cuts = {}
     for key, part in revert_weight_conversion(model, {name: numbers}).items():
         expert, start = divmod(int(part.flatten()[0]), rows)

@@ -1,0 +1,187 @@
+"""Mixtures of experts, hybrids, vision-language models, and the embedding and the head."""
+
+import jax
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import roundel as rd
+from roundel.rules import as_rules
+from tests.bridge.pretrained import tiny
+from tests.bridge.pretrained.test_models import TOKENS, edit_weights, nearest
+from torch_bridge import quantize_pretrained
+from torch_bridge.pretrained.source import Source
+from torch_bridge.pretrained.sparing import spare_small_layers
+from torch_bridge.tensors import to_numpy
+
+BOTH = ["compressed-tensors", "dequantized"]
+FAMILIES = [*tiny.MIXTURES_AND_HYBRIDS, *tiny.VISION_LANGUAGE]
+SMALL = {
+    "qwen3-moe": ["mlp.gate"],
+    "mixtral": ["mlp.gate"],
+    "gpt-oss": ["mlp.router"],
+    "lfm2": ["conv.conv"],
+    "qwen3-next": ["mlp.gate", "shared_expert_gate", "conv1d", "in_proj_ba"],
+}
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """Each family's folder, so that tests share its conversion."""
+    root = tmp_path_factory.mktemp("decoders")
+    return lambda family: (
+        root / family if (root / family).exists() else tiny.save(root / family, family, torch.half)
+    )
+
+
+def stored(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def round_in_place(model, formats):
+    for name, format in formats.items():
+        x = model.get_parameter(name)
+        is_transposed = x.ndim == 3 and model.config.model_type == "gpt_oss"
+        rounded = rd.quantize(to_numpy(x), format, axis=-2 if is_transposed else -1)
+        x.data = torch.tensor(np.asarray(rounded))
+
+
+def assert_loads_as(folder, model):
+    reloaded, found = tiny.load(folder, output_loading_info=True)
+    assert not any(found.values())
+    np.testing.assert_allclose(tiny.logits(reloaded, TOKENS), tiny.logits(model, TOKENS), atol=1e-5)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family(family, saved, tmp_path):
+    source, is_packed = saved(family), family != "gpt-oss"
+    report = nearest(source, tmp_path / "out", export=BOTH if is_packed else "dequantized")
+    original, small = tiny.load(source), tuple(f"{x}.weight" for x in SMALL.get(family, ()))
+    of_blocks = set(original.get_decoder().layers.parameters())
+    matrices = [
+        name
+        for name, x in original.named_parameters()
+        if x in of_blocks and x.ndim > 1 and not name.endswith((*small, "bias"))
+    ]
+    assert report["layers"] == dict.fromkeys(matrices, "int4-g16")
+    assert any("stay in floats" in note for note in report["notes"]) == bool(small)
+
+    round_in_place(original, report["layers"])
+    plain = tmp_path / "out" / report["exports"]["dequantized"]["path"]
+    for folder in {tmp_path / "out", plain}:
+        assert_loads_as(folder, original)
+    before, after, packed = stored(source), stored(plain), stored(tmp_path / "out")
+    assert {k: x.shape for k, x in after.items()} == {k: x.shape for k, x in before.items()}
+    kept = {key for key, x in before.items() if after[key].dtype == x.dtype and after[key].equal(x)}
+    changed = sum(x.numel() for key, x in before.items() if key not in kept)
+    assert changed == sum(original.get_parameter(name).numel() for name in matrices)
+    assert all(packed[key].equal(before[key]) for key in kept)
+    assert not is_packed or all(f"{key}_packed" in packed for key in before.keys() - kept)
+
+
+def test_jax_runs_a_mixture_as_transformers_does_in_batches(saved, tmp_path, conversions):
+    source = saved("gpt-oss")
+    with pytest.raises(ValueError, match=r"experts\.(down|gate_up)_proj only as one.*experts=skip"):
+        nearest(source, tmp_path / "out")
+    (model,) = (model for key, model in conversions.items() if key[0] == str(source))
+    (block,), head = model.blocks.values(), model.head()
+
+    @jax.jit
+    def forward(table):
+        hidden = block.apply(block.params, model.ends.embed_with(table, TOKENS))
+        return head.apply(head.params, hidden)
+
+    expected = tiny.logits(tiny.load(source), TOKENS)
+    np.testing.assert_allclose(forward(model.ends.table()), expected, atol=2e-4)
+
+
+@pytest.mark.parametrize("rule", [("experts", None), ("down_proj", None), ("self_attn", "int8-g16")])
+def test_experts_load_beside_floats_and_other_formats(rule, saved, tmp_path):
+    report = nearest(saved("mixtral"), tmp_path / "out", [rule, ("*", "int3-g16")])
+    original = tiny.load(saved("mixtral"))
+    round_in_place(original, report["layers"])
+    assert_loads_as(tmp_path / "out", original)
+
+
+def test_experts_that_transformers_cannot_unpack_are_refused_or_warned_of(saved, tmp_path):
+    source = saved("mixtral")
+    with pytest.raises(ValueError, match="unpacks all experts alike"):
+        nearest(source, tmp_path / "out", [("down_proj", "int8-g16"), ("*", "int4-g16")])
+    with pytest.warns(UserWarning, match="will not load these experts"):
+        nearest(source, tmp_path / "out", "int4-g16-asym")
+
+
+def test_experts_are_read_whole_or_apart_and_a_lost_one_is_named(tmp_path):
+    model, name = tiny.build("mixtral"), "model.layers.0.mlp.experts.gate_up_proj"
+    for layout in "apart", "whole":
+        model.save_pretrained(tmp_path / layout, save_original_format=layout == "apart")
+        source = Source(tmp_path / layout)
+        assert source.tensor(name).equal(model.get_parameter(name)) and not source.unused
+        assert (name in source.layout.stored_apart) == (layout == "apart")
+    lost = "model.layers.0.block_sparse_moe.experts.2.w3.weight"
+    edit_weights(tmp_path / "apart", lambda own: {k: x for k, x in own.items() if k != lost})
+    with pytest.raises(ValueError, match=f"missing: {lost}"):
+        Source(tmp_path / "apart")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "is_named"),
+    [("mlp.gate", True), ("gate.weight", True), ("mlp", False), ("*.weight", False), ("*", False)],
+)
+def test_a_rule_reaches_a_router_only_by_naming_it(pattern, is_named, saved):
+    rules, notes = spare_small_layers(Source(saved("mixtral")), as_rules([(pattern, "int8")]))
+    _, choice = rules.pairs[rules.first_match("model.layers.0.mlp.gate.weight")]
+    assert (choice == "int8") == is_named == (not notes)
+
+
+def test_tuned_experts_beat_nearest_rounding_and_an_idle_one_stays_sound(tmp_path):
+    model = tiny.build("qwen3-moe", num_experts=5)
+    router, experts = model.model.layers[0].mlp.gate.weight.data, model.model.layers[0].mlp.experts
+    # One of each opposite pair has a positive score, so the last expert's zero is never in the top.
+    router[1], router[3], router[4] = -router[0], -router[2], 0
+    model.save_pretrained(tmp_path / "source")
+    tokens = np.random.default_rng(0).integers(1, tiny.VOCABULARY, size=(72, tiny.LENGTH))
+    report = quantize_pretrained(
+        tmp_path / "source",
+        [("experts", "int3-g16"), ("*", None)],
+        out=tmp_path / "out",
+        calibration=tokens,
+        samples=64,
+        seq_len=tiny.LENGTH,
+        settings={"model_steps": 2},
+        quiet=True,
+    )
+    (block,) = report["blocks"].values()
+    assert block["error"] < 0.85 * block["nearest_error"]
+    tuned = tiny.load(tmp_path / "out").model.layers[0].mlp.experts
+    for name, x in experts.named_parameters():
+        idle, ours = to_numpy(x[4]), to_numpy(tuned.get_parameter(name)[4])
+        plain = rd.quantize(idle, "int3-g16")
+        assert 0 < np.square(ours - idle).sum() <= np.square(plain - idle).sum()
+
+
+@pytest.mark.parametrize(
+    ("family", "ends", "formats"),
+    [
+        ("lfm2", {"head": "int8-g16"}, {"model.embed_tokens.weight": "int8-g16"}),
+        ("mixtral", {"head": "int8-g16"}, {"lm_head.weight": "int8-g16"}),
+        (
+            "llava",
+            {"embedding": "int3-g16", "head": "int8-g16"},
+            {"model.language_model.embed_tokens.weight": "int3-g16", "lm_head.weight": "int8-g16"},
+        ),
+        (
+            "gemma3-vision",
+            {"embedding": "int4-g16"},
+            {"model.language_model.embed_tokens.weight": "int4-g16"},
+        ),
+    ],
+)
+def test_the_embedding_and_the_head_load_again_tied_or_not(family, ends, formats, saved, tmp_path):
+    report = nearest(saved(family), tmp_path / "out", export=BOTH, **ends)
+    assert {name: x for name, x in report["layers"].items() if ".layers." not in name} == formats
+    original = tiny.load(saved(family))
+    round_in_place(original, report["layers"])
+    for folder in tmp_path / "out", tmp_path / "out" / "dequantized":
+        assert_loads_as(folder, original)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 from transformers.cache_utils import DynamicLayer
@@ -20,7 +21,7 @@ def sample(
     """Fill each place of `tokens` that holds -1, by the uniform draw for that place."""
     caches: dict[str, transformers.Cache] = {}
     for place in range(1, tokens.shape[1]):
-        with _GroupedQueries() if tokens.is_cpu else contextlib.nullcontext():
+        with _fast_attention(tokens.device):
             output = source.model(input_ids=tokens[:, place - 1 : place], use_cache=True, **caches)
         # A model takes its cache by the name it returns it under, which varies with transformers.
         caches = {name: x for name, x in output.items() if isinstance(x, transformers.Cache)}
@@ -39,6 +40,14 @@ def sample(
             f"{source.files.name} gives NaN or infinity as it writes text. Give --calibration."
         )
     return tokens.cpu().numpy()
+
+
+def _fast_attention(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    if device.type == "cuda":
+        # All but cuDNN's, which builds a plan for each new length.
+        kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+        return sdpa_kernel(kernels)
+    return _GroupedQueries() if device.type == "cpu" else contextlib.nullcontext()
 
 
 def _reserve(cache: transformers.Cache, length: int) -> None:

@@ -77,15 +77,12 @@ def retargeted(description: Mapping[str, Any], layout: Layout) -> dict[str, Any]
     """
     matrices = {key.removesuffix(".weight") for cuts in layout.experts.values() for key in cuts}
 
-    def spelled(name: str) -> str:
-        if name not in matrices:
-            return layout.module_names.get(name, name)
-        # One pattern serves all of a block's experts, whatever a loader calls their parent.
-        block = re.findall(r"\.(\d+)\.", name)[0]
-        return rf"re:.*\.{block}\.[^0-9]*experts\.\d+\..+"
-
     def respelled(names: list[str]) -> list[str]:
-        return list(dict.fromkeys(map(spelled, names)))
+        others = [layout.module_names.get(name, name) for name in names if name not in matrices]
+        blocks = {re.findall(r"\.(\d+)\.", name)[0] for name in matrices.intersection(names)}
+        # One pattern serves all these blocks' experts, whatever a loader calls their parent.
+        pattern = rf"re:.*\.({'|'.join(sorted(blocks, key=int))})\.[^0-9]*experts\.\d+\..+"
+        return list(dict.fromkeys(others)) + [pattern] * bool(blocks)
 
     groups = {
         key: {**group, "targets": respelled(group["targets"])}

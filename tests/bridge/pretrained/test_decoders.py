@@ -31,7 +31,7 @@ def saved(tmp_path_factory):
     """Each family's folder, so that tests share its conversion."""
     root = tmp_path_factory.mktemp("decoders")
     return lambda family: (
-        root / family if (root / family).exists() else tiny.save(root / family, family, torch.half)
+        root / family if (root / family).exists() else tiny.save(root / family, family, torch.float)
     )
 
 
@@ -96,7 +96,9 @@ def test_jax_runs_a_mixture_as_transformers_does_in_batches(saved, tmp_path, con
     np.testing.assert_allclose(forward(model.ends.table()), expected, atol=2e-4)
 
 
-@pytest.mark.parametrize("rule", [("experts", None), ("down_proj", None), ("self_attn", "int8-g16")])
+@pytest.mark.parametrize(
+    "rule", [("experts", None), ("down_proj", None), ("self_attn", "int8-g16")]
+)
 def test_experts_load_beside_floats_and_other_formats(rule, saved, tmp_path):
     report = nearest(saved("mixtral"), tmp_path / "out", [rule, ("*", "int3-g16")])
     original = tiny.load(saved("mixtral"))
@@ -164,12 +166,15 @@ def test_tuned_experts_beat_nearest_rounding_and_an_idle_one_stays_sound(tmp_pat
 @pytest.mark.parametrize(
     ("family", "ends", "formats"),
     [
-        ("lfm2", {"head": "int8-g16"}, {"model.embed_tokens.weight": "int8-g16"}),
+        ("lfm2", {"head": "int8-channel"}, {"model.embed_tokens.weight": "int8-channel"}),
         ("mixtral", {"head": "int8-g16"}, {"lm_head.weight": "int8-g16"}),
         (
             "llava",
-            {"embedding": "int3-g16", "head": "int8-g16"},
-            {"model.language_model.embed_tokens.weight": "int3-g16", "lm_head.weight": "int8-g16"},
+            {"embedding": "int8-channel", "head": "int3-g16"},
+            {
+                "model.language_model.embed_tokens.weight": "int8-channel",
+                "lm_head.weight": "int3-g16",
+            },
         ),
         (
             "gemma3-vision",

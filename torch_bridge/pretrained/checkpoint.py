@@ -14,6 +14,8 @@ from torch_bridge.pretrained.mixtures import expert_stacks
 
 _CAUSAL_MASKS = r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$"
 """Constants that older versions of transformers saved among the weights."""
+_COLUMNS = 2
+"""Of a stack's stand-in. Transformers 5.17 would squeeze a single column away."""
 
 
 class Checkpoint:
@@ -43,7 +45,8 @@ class Checkpoint:
     ) -> None:
         self._files, self._shapes = files, {name: x.shape for name, x in state.items()}
         stored, usual_names = files.shards, _usual_names(model, state)
-        experts = {name: _cuts(model, name) for name in expert_stacks(model) if name in state}
+        parts = {name: _saved_parts(model, name) for name in expert_stacks(model) if name in state}
+        experts = {name: _cuts(parts[name], state[name].shape[1]) for name in parts}
         self._apart = {name: cuts for name, cuts in experts.items() if stored.keys() & cuts.keys()}
         self._keys: dict[str, str] = {}
         self.saved_names: dict[str, str] = {}
@@ -58,6 +61,7 @@ class Checkpoint:
             if partner == name or not self._share(name, partner):
                 self.saved_names[name] = key if key and keeps_others else saved
 
+        self._transposed = {name for name in parts if self._is_transposed(name, parts[name])}
         self.missing = state.keys() - self._keys.keys() - self._apart.keys()
         matrices = {key for cuts in self._apart.values() for key in cuts}
         others = sorted(stored.keys() - self._keys.values() - matrices)
@@ -66,6 +70,7 @@ class Checkpoint:
             {self.saved_names[name]: cuts for name, cuts in experts.items()},
             frozenset(self.saved_names[name] for name in self._apart),
             {_layer(key): _layer(name) for name, key in self.saved_names.items() if key != name},
+            frozenset(self.saved_names[name] for name in self._transposed),
         )
         if keeps_others:
             self._keys |= {key: key for key in others}
@@ -74,7 +79,8 @@ class Checkpoint:
     def tensor(self, name: str) -> torch.Tensor:
         """A parameter or a buffer in the dtype that it is stored in, by the model's name for it."""
         if name not in self._apart:
-            return self._files.tensor(self._keys[name])
+            stored = self._files.tensor(self._keys[name])
+            return stored.mT.contiguous() if name in self._transposed else stored
         stack = torch.empty(self._shapes[name], dtype=self.dtype(name))
         for key, (expert, rows) in self._apart[name].items():
             stack[expert, rows] = self._files.tensor(key)
@@ -91,7 +97,7 @@ class Checkpoint:
         for name, shape in self._shapes.items():
             for key, (_, rows) in self._apart.get(name, {}).items():
                 expected[key], keys[key] = (rows.stop - rows.start, shape[2]), key
-            if name not in self._apart:
+            if name not in self._apart and name not in self._transposed:
                 expected[name], keys[name] = tuple(shape), self._keys.get(name, name)
         stored = {name: key for name, key in keys.items() if key in self._files.shards}
         raise_mismatches(
@@ -99,6 +105,14 @@ class Checkpoint:
             expected,
             {name: self._files.tensor(key).shape for name, key in stored.items()},
         )
+
+    def _is_transposed(self, name: str, parts: Mapping[str, torch.Tensor]) -> bool:
+        """Whether a stack is stored with its matrices transposed, which transformers undoes."""
+        experts, rows, columns = self._shapes[name]
+        may_be = [part.shape for part in parts.values()] == [(experts, _COLUMNS, rows)]
+        if not may_be or rows == columns or name not in self._keys:
+            return False
+        return self._files.tensor(self._keys[name]).shape == (experts, columns, rows)
 
     def _share(self, name: str, partner: str) -> bool:
         """Let two tied tensors stand in for each other. Returns whether they have one value."""
@@ -123,18 +137,21 @@ def _usual_names(
     return {names[id(mark)]: key for key, mark in saved.items() if id(mark) in names}
 
 
-def _cuts(model: transformers.PreTrainedModel, name: str) -> dict[str, Cut]:
-    """The matrices that `save_pretrained` makes of a stack, found by giving it numbered rows."""
+def _saved_parts(model: transformers.PreTrainedModel, name: str) -> dict[str, torch.Tensor]:
+    """What `save_pretrained` makes of a stack of experts whose rows hold their own numbers."""
     experts, rows, _ = model.get_parameter(name).shape
-    # Two columns, since transformers 5.17 would squeeze a single one away.
-    numbers = torch.arange(experts * rows).reshape(experts, rows, 1).repeat(1, 1, 2)
+    numbers = torch.arange(experts * rows).reshape(experts, rows, 1).repeat(1, 1, _COLUMNS)
+    return revert_weight_conversion(model, {name: numbers})
+
+
+def _cuts(parts: Mapping[str, torch.Tensor], rows: int) -> dict[str, Cut]:
+    """Where each part lies in the stack. None do, unless each is a run of one expert's rows."""
     cuts = {}
-    for key, part in revert_weight_conversion(model, {name: numbers}).items():
-        expert, start = divmod(int(part.flatten()[0]), rows)
-        cut = Cut(expert, slice(start, start + len(part)))
-        if not part.equal(numbers[cut]):
+    for key, part in parts.items():
+        if part.shape[1:] != (_COLUMNS,) or (part[:, 0].diff() != 1).any():
             return {}
-        cuts[key] = cut
+        expert, start = divmod(int(part[0, 0]), rows)
+        cuts[key] = Cut(expert, slice(start, start + len(part)))
     return cuts
 
 

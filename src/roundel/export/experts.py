@@ -26,7 +26,7 @@ class _Matrix(NamedTuple):
 def as_stored(name: str, tensor: np.ndarray, layout: Layout) -> dict[str, np.ndarray]:
     """A tensor of floats as the source stores it: whole, or one expert's matrix at a time."""
     if name not in layout.stored_apart:
-        return {name: tensor}
+        return {name: tensor.swapaxes(1, 2) if name in layout.transposed else tensor}
     return {key: tensor[cut] for key, cut in layout.experts[name].items()}
 
 

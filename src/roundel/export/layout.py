@@ -19,8 +19,10 @@ class Layout(NamedTuple):
         one by one. There are none if transformers only reads that stack whole.
       stored_apart: the stacks that the source stores one matrix at a time.
       module_names: the model's name for each layer that is stored under another.
+      transposed: the stacks that the source stores with each matrix transposed.
     """
 
     experts: Mapping[str, Mapping[str, Cut]] = {}
     stored_apart: frozenset[str] = frozenset()
     module_names: Mapping[str, str] = {}
+    transposed: frozenset[str] = frozenset()

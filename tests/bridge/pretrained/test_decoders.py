@@ -4,9 +4,11 @@ import jax
 import numpy as np
 import pytest
 import torch
+import transformers as hf
 from safetensors.torch import load_file
 
 import roundel as rd
+from roundel.export.experts import as_stored
 from roundel.rules import as_rules
 from tests.bridge.pretrained import tiny
 from tests.bridge.pretrained.test_models import TOKENS, edit_weights, nearest
@@ -56,7 +58,10 @@ def assert_loads_as(folder, model):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family(family, saved, tmp_path):
     source, is_packed = saved(family), family != "gpt-oss"
-    report = nearest(source, tmp_path / "out", export=BOTH if is_packed else "dequantized")
+    # A recurrence is unrolled, so two chunks of two tokens convert soonest.
+    length = 4 if family == "qwen3-next" else tiny.LENGTH
+    export = BOTH if is_packed else "dequantized"
+    report = nearest(source, tmp_path / "out", seq_len=length, export=export)
     original, small = tiny.load(source), tuple(f"{x}.weight" for x in SMALL.get(family, ()))
     of_blocks = set(original.get_decoder().layers.parameters())
     matrices = [
@@ -125,6 +130,22 @@ def test_experts_are_read_whole_or_apart_and_a_lost_one_is_named(tmp_path):
     edit_weights(tmp_path / "apart", lambda own: {k: x for k, x in own.items() if k != lost})
     with pytest.raises(ValueError, match=f"missing: {lost}"):
         Source(tmp_path / "apart")
+
+
+def test_stacks_that_are_stored_transposed_are_read_and_written_so(tmp_path):
+    text = {"vocab_size": 16, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text |= {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    vision |= {"out_hidden_size": 32, "deepstack_visual_indexes": []}
+    config = hf.Qwen3VLMoeConfig(text_config=text, vision_config=vision)
+    hf.AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path)
+    name = "model.language_model.layers.0.mlp.experts.down_proj"
+    values = torch.randn(2, 8, 32, generator=torch.Generator().manual_seed(0))
+    edit_weights(tmp_path, lambda own: own | {name: values})
+    source = Source(tmp_path)
+    assert source.tensor(name).equal(tiny.load(tmp_path).get_parameter(name))
+    written = as_stored(name, source.tensor(name).numpy(), source.layout)
+    np.testing.assert_array_equal(written[name], values)
 
 
 @pytest.mark.parametrize(

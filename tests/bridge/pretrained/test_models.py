@@ -21,9 +21,9 @@ TOKENS = np.random.default_rng(1).integers(tiny.VOCABULARY, size=(3, tiny.LENGTH
 KINDS_OF_BLOCK = {"qwen2": 2, "gemma2": 2, "gemma3": 2, "gpt2": 2}
 
 
-def nearest(folder, out, format="int4-g16", **options):
+def nearest(folder, out, format="int4-g16", seq_len=tiny.LENGTH, **options):
     return quantize_pretrained(
-        folder, format, out=out, preset="nearest", seq_len=tiny.LENGTH, quiet=True, **options
+        folder, format, out=out, preset="nearest", seq_len=seq_len, quiet=True, **options
     )
 
 

@@ -37,7 +37,7 @@ def spare_small_layers(source: Source, rules: Rules[T | None]) -> tuple[Rules[T 
 
 def small_layers(source: Source) -> dict[str, str]:
     """What each such weight is, by its name."""
-    width = source.model.config.get_text_config().hidden_size
+    width = source.model.get_input_embeddings().weight.shape[1]
     kinds = {}
     for path, module in source.model.get_submodule(source.stack).named_modules(prefix=source.stack):
         children = dict(module.named_children())

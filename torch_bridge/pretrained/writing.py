@@ -105,7 +105,8 @@ def _window_bytes(source: Source, device: torch.device, length: int) -> int:
     """A window's keys and values, and three float32 rows of logits or probabilities."""
     config = source.model.config.get_text_config()
     heads = getattr(config, "num_attention_heads", 1)
-    head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    model_width = source.model.get_input_embeddings().weight.shape[1]
+    head_width = getattr(config, "head_dim", None) or model_width // heads
     width = head_width * (getattr(config, "num_key_value_heads", None) or heads)
     cached = 2 * len(source.blocks) * length * width
     return cached * _dtype(source, device).itemsize + 12 * source.vocabulary

@@ -14,8 +14,9 @@ import typer
 import roundel as rd
 from benchmarks import timing
 from benchmarks.rounding_programs import FORMAT, block, block_shapes
+from roundel.learned import solver
+from roundel.learned.layers import Layer
 from roundel.learned.weights import Weight
-from roundel.llm import solving
 
 app = typer.Typer(pretty_exceptions_enable=False)
 
@@ -71,8 +72,8 @@ def _solve(random: np.random.Generator, width: int) -> float:
         error = np.float64(jax.jit(rd.decode)(stored)) - leaf
         return float((error * (hessian @ error @ fisher)).sum())
 
-    solved = solving.solved(weight, leaf, 1.0, solving.Problem(hessian, fisher, 0.1))
-    return cost(solved) / cost(solving.nearest(weight, leaf, 1.0))
+    solved = solver.solve(Layer(weight, (0,)), leaf, solver.Problem(hessian, fisher, 0.1))
+    return cost(solved.stored) / cost(solver.nearest(weight, leaf).stored)
 
 
 def _correlated(random: np.random.Generator, *shape: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Learned rounding and the language-model solver, as programs that a compiler can be given."""
+"""Learned rounding and the solver, as programs that a compiler can be given."""
 
 import functools
 from collections.abc import Callable
@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 
 import roundel as rd
+from roundel.learned import solver
+from roundel.learned.layers import Layer
 from roundel.learned.weights import Weight
-from roundel.llm import solving
 
 Program: TypeAlias = tuple[Callable[..., Any], tuple[Any, ...]]
 FORMAT = rd.Int(3, 64)
@@ -30,13 +31,13 @@ def programs(width: int = 128) -> dict[str, Program]:
     shape = 4 * width, width
     leaf, hessian, fisher = _array(*shape), _array(4 * width, 4 * width), _array(width, width)
     weight = Weight("down", shape, leaf.dtype, FORMAT, axis=0, contracted=(0,))
-    solve = functools.partial(solving.solved, weight)
-    closing = solving.Problem(hessian, fisher, fisher_damping=_array(), misses=leaf)
-    plain = solving.Problem(hessian, fisher_damping=_array())
+    solve = functools.partial(solver.solve, Layer(weight, (0,)))
+    closing = solver.Problem(hessian, fisher, fisher_damping=_array(), misses=leaf)
+    plain = solver.Problem(hessian)
     return {
         "learn_rounding": (learn, (params, samples, samples, key)),
-        "solver": (solve, (leaf, _array(), closing)),
-        "solver, with no Fisher matrix": (solve, (leaf, _array(), plain)),
+        "solver": (solve, (leaf, closing)),
+        "solver, with no Fisher matrix": (solve, (leaf, plain)),
     }
 
 

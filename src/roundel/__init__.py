@@ -16,6 +16,7 @@ from roundel.formats.names import parse_format, register_format
 from roundel.formats.scaled import BFP, HBFP, MX, NVFP4, BlockScaled, Int, Scaled
 from roundel.formats.scalings.protocol import Scales, Scaling
 from roundel.learned.config import RoundingConfig
+from roundel.learned.heads import Head
 from roundel.learned.many_blocks import learn_blocks
 from roundel.learned.names import register_name
 from roundel.learned.one_block import learn_rounding
@@ -71,6 +72,7 @@ __all__ = [
     "FixedPoint",
     "Float",
     "Format",
+    "Head",
     "Headroom",
     "Int",
     "LearnedStep",

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import roundel as rd
-from roundel.learned import many_blocks
+from roundel.learned import stages
+from roundel.learned.streams import Stream
 from tests.learned.toys import INPUTS, KEY, PLAIN, layer, layer_params, normal, same_bits
 
 BLOCKS = [rd.Block(layer, layer_params(seed)) for seed in (0, 10, 20)]
@@ -25,8 +26,13 @@ def run_chain(all_params, x=INPUTS):
 @pytest.fixture
 def fed(monkeypatch):
     """The samples that each block is fitted to."""
-    seen, run = [], many_blocks.run
-    monkeypatch.setattr(many_blocks, "run", lambda *args: seen.append(args[2]) or run(*args))
+    seen, descend = [], stages.descend
+
+    def spy(*args):
+        seen.append(jax.tree.map(lambda x: x.copy(), args[2]))
+        return descend(*args)
+
+    monkeypatch.setattr(stages, "descend", spy)
     return seen
 
 
@@ -41,8 +47,8 @@ def test_each_block_is_fed_the_quantized_path_and_aimed_at_the_float_one(fed):
 
 
 def test_like_blocks_compile_once_and_the_work_is_linear_in_depth(caplog, monkeypatch):
-    passes, outputs = [], rd.learned.paths.outputs
-    monkeypatch.setattr(rd.learned.paths, "outputs", lambda *a: passes.append(1) or outputs(*a))
+    passes, advance = [], Stream.advance
+    monkeypatch.setattr(Stream, "advance", lambda *a: passes.append(1) or advance(*a))
     results = learn(BLOCKS * 3)
     list(itertools.islice(results, 2))
     with jax.log_compiles(), caplog.at_level(logging.WARNING):

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import roundel as rd
+from roundel.learned.block import BlockFunction
+from roundel.llm.corruption import corrupted
 from roundel.llm.pipeline import plan, quantize_model
 from roundel.llm.settings import Settings
-from roundel.llm.taps import Tapped
-from roundel.llm.variants import altered
 from tests.llm import toy_model as toy
 
 FORMAT = "int3-g8"
@@ -59,15 +59,15 @@ def test_each_stage_lowers_the_divergence_on_unseen_text(one_device):
     assert divergence(ALL_STAGES) < solved
 
 
-def test_altered_windows_are_the_text_cut_elsewhere_with_a_few_other_tokens():
+def test_corrupted_windows_are_the_text_cut_elsewhere_with_a_few_other_tokens():
     text = np.arange(40 * 50).reshape(40, 50)
-    windows = altered(text, 100, 0.15, 10**6, np.random.default_rng(0))
+    windows = corrupted(text, 100, 0.15, 10**6, np.random.default_rng(0))
     starts = np.median((windows - np.arange(50)) % text.size, axis=1)
     kept = windows == (starts[:, None] + np.arange(50)) % text.size
     assert 0.8 < kept.mean() < 0.9 and windows.max() < 10**6
     assert len(set(starts % 50)) > 30 and len(set(starts // 50)) == 40
     text[:, 0] = 7  # A start token keeps its place.
-    assert set(altered(text, 100, 0.15, 10**6, np.random.default_rng(0))[:, 0]) == {7}
+    assert set(corrupted(text, 100, 0.15, 10**6, np.random.default_rng(0))[:, 0]) == {7}
 
 
 def test_nearest_is_plain_encoding_and_needs_no_data():
@@ -106,7 +106,7 @@ def test_a_resumed_run_has_the_bits_of_an_unbroken_one(unbroken, tmp_path, room)
     resumed = quantize_model(
         MODEL, FEW_TOKENS, None, FORMAT, FEW_STEPS, store=store, progress=lambda *a: shown.append(a)
     )
-    chex.assert_trees_all_equal(resumed.weights, unbroken.weights)
+    chex.assert_trees_all_equal(dict(resumed.weights), unbroken.weights)
     assert 100 - store.room == (14 if room == 3 else 14 - room), "finished work was done again"
     assert not resumed.notes, "the whole-model stage was not kept"
     assert sorted(store) == ["block-0", "block-1", "scales"]
@@ -148,14 +148,14 @@ def test_a_whole_model_stage_that_would_not_fit_is_announced_first(one_device):
 
 
 def test_each_device_gets_its_share_of_a_batch(monkeypatch):
-    output, shares = Tapped.output, set()
+    output, shares = BlockFunction.output, set()
 
     def spy(*args, **options):
         y = output(*args, **options)
         shares.add(tuple(len(shard.data) for shard in y.addressable_shards))
         return y
 
-    monkeypatch.setattr(Tapped, "output", spy)
+    monkeypatch.setattr(BlockFunction, "output", spy)
     quantize_model(SPREAD, TOKENS, None, FORMAT, dataclasses.replace(SOLVE, batch_size=3))
     assert shares == {(1, 1, 1, 1)}
 

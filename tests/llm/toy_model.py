@@ -70,12 +70,12 @@ def divergence(model, weights, tokens):
 
 @functools.partial(jax.jit, static_argnums=4)
 def _divergence(plain, changed, head_params, x, depth):
-    def log_chances(params):
+    def log_probabilities(params):
         hidden = x
         for n in range(depth):
             own = {k.split("/")[1]: w for k, w in params.items() if k.startswith(f"layers.{n}/")}
             hidden = sequential(own, hidden)
         return jax.nn.log_softmax(head(head_params, hidden))
 
-    wanted, got = log_chances(plain), log_chances(changed)
+    wanted, got = log_probabilities(plain), log_probabilities(changed)
     return (jnp.exp(wanted) * (wanted - got)).sum(-1).mean()

@@ -34,7 +34,7 @@ class RoundingConfig(Config):
 
     steps: int = 200
     batch_size: int = 8
-    start: Literal["nearest", "search", "gptq"] = "gptq"
+    start: Literal["nearest", "search", "gptq", "yaqa"] = "gptq"
     damping: float = 0.01
     relaxation: Any = "identity"
     loss: Any = "mse"
@@ -50,17 +50,30 @@ class RoundingConfig(Config):
     score_batches: int = 2
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     device_bytes: int = 2**28
+    probe_size: int = 14
+    model_steps: int = 0
+    model_batch_size: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("steps", "batch_size", "score_every", "score_batches", "device_bytes"):
-            least = 0 if name == "steps" else 1
-            if getattr(self, name) < least:
-                raise ValueError(f"{name} must be at least {least}, not {getattr(self, name)}.")
-        if self.steps > 10**7:  # The order of all batches is drawn before the first step.
-            raise ValueError(f"steps must be at most 10,000,000, not {self.steps}.")
+        counts = ("batch_size", "score_every", "score_batches", "device_bytes", "probe_size")
+        bounds = dict.fromkeys((*counts, "model_batch_size"), 1) | {"steps": 0, "model_steps": 0}
+        for name, least in bounds.items():
+            if (value := getattr(self, name)) is not None and value < least:
+                raise ValueError(f"{name} must be at least {least}, not {value}.")
+        for name in "steps", "model_steps":  # All batches are drawn before the first step.
+            if getattr(self, name) > 10**7:
+                raise ValueError(f"{name} must be at most 10,000,000, not {getattr(self, name)}.")
         if self.damping <= 0:
             raise ValueError(f"damping must be positive, not {self.damping}.")
+        needs = {
+            "damping": (self.start != "yaqa", 'is not read by start="yaqa", which has its own'),
+            "probe_size": (self.start == "yaqa", 'needs start="yaqa"'),
+            "model_batch_size": (self.model_steps > 0, "needs model_steps"),
+        }
+        for name, (is_read, reason) in needs.items():
+            if not is_read and getattr(self, name) != getattr(RoundingConfig, name):
+                raise ValueError(f"{name} {reason}. Leave it out.")
         listed = self.loss if isinstance(self.loss, list | tuple) else [self.loss]
         object.__setattr__(self, "loss", tuple(as_named("loss", each) for each in listed))
         object.__setattr__(self, "relaxation", as_named("relaxation", self.relaxation))
@@ -86,8 +99,9 @@ class RoundingConfig(Config):
 
     def tunings(self) -> list[tuple[str, Tuning]]:
         """Each `Tuning` with its learning rate filled in, after the name of what it tunes."""
-        # Sign descent covers about half of these distances. GPTQ's codes want little moving.
-        offsets = (0.3 if self.start == "gptq" else 1) * (10 if self._is_fractional else 1)
+        # Sign descent covers about half of these distances. Solved codes want little moving.
+        is_solved = self.start in ("gptq", "yaqa")
+        offsets = (0.3 if is_solved else 1) * (10 if self._is_fractional else 1)
         rates = {"offsets": f"{offsets}/steps", "scales": "0.1/steps", "clipping": "1/steps"}
         return [
             (kind, tuning.with_default_rate(rates.get(kind), kind))
@@ -101,7 +115,7 @@ class RoundingConfig(Config):
 
     @classmethod
     def preset(cls, name: str, **overrides: Any) -> Self:
-        """Give "autoround", "brevitas_llm", "brevitas_llm_scales" or "brevitas_vision"."""
+        """Give "yaqa", "autoround", "brevitas_llm", "brevitas_llm_scales" or "brevitas_vision"."""
         return cls.from_dict({"preset": name}, **overrides)
 
     @classmethod

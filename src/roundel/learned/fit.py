@@ -15,6 +15,7 @@ from roundel.arrays import noise
 from roundel.arrays.qarray import QArray, decode
 from roundel.learned.block import BlockFunction
 from roundel.learned.config import RoundingConfig
+from roundel.learned.layers import Layer
 from roundel.learned.losses import total_loss
 from roundel.learned.relaxations import Fractional, Identity
 from roundel.learned.samples import Samples
@@ -73,6 +74,13 @@ class Fit:
     config: RoundingConfig
     tied: tuple[str, ...] = ()
     """The weights that the block also reads outside its products."""
+    layers: tuple[Layer, ...] = ()
+    """The weights that have a Hessian."""
+
+    @property
+    def precision(self) -> str:
+        """That of the passes that have no loss scaling, and so cannot be in float16."""
+        return "float32" if self.config.precision == "float16" else self.config.precision
 
     def score(self, params: dict[str, Any], scored: Samples, key: Array) -> Array:
         """The loss of `params`, with no regulariser and no reduced precision."""

@@ -1,6 +1,6 @@
 """Learning the rounding of a model, one block after another."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,14 +9,17 @@ import numpy as np
 from jaxtyping import Array
 
 from roundel.arrays import noise
+from roundel.learned import solver
+from roundel.learned.block import Flat
 from roundel.learned.config import RoundingConfig
 from roundel.learned.fit import Fit, History
+from roundel.learned.heads import Head
 from roundel.learned.losses import unpadded
-from roundel.learned.one_block import run
-from roundel.learned.paths import Block, Chain, Recomputed, outputs
-from roundel.learned.planning import checked_config, plan
-from roundel.learned.samples import Samples, mask_tree
-from roundel.learned.starts import starting_points
+from roundel.learned.paths import Block, Chain, Model, Paths, Recomputed
+from roundel.learned.planning import checked_config
+from roundel.learned.samples import Samples, floats, mask_tree
+from roundel.learned.stages import Stages
+from roundel.learned.streams import Stream
 
 
 class LearnedBlock(NamedTuple):
@@ -42,88 +45,126 @@ def learn_blocks(
     model: Callable[..., Any] | None = None,
     held_out: int = 0,
     finished: Mapping[str, Any] | None = None,
+    head: Head | None = None,
+    store: MutableMapping[str, dict[str, Any]] | None = None,
 ) -> Iterator[LearnedBlock]:
     """Fit each block in turn, fed the quantized model's activations and aimed at the float one's.
 
     Everything is checked at once; a block is then fitted each time that the result is advanced.
-    Activations stay on the host. The other arguments are those of `learn_rounding`.
+    With `model_steps`, all are fitted before the first is given. Activations stay on the host.
 
     Args:
       blocks: `Block`s in the order in which they run, by name or numbered from "0". Rules see
         `name/leaf`. Without `model`, one is held at a time, so a mapping may load them on demand.
       inputs: those of the first block, or of `model`.
+      format_or_rules: as for `learn_rounding`.
+      key: chooses the batches and the probe's noise. The same key gives the same bits.
+      config: the settings.
+      mask: zero at padding. It has the first axes of every block's output.
+      recipe: a recipe or rules, as for `quantize_matmuls`, to quantize activations meanwhile.
       model: for blocks that are not a plain chain: `model(run, inputs)`, which calls
         `run(name, x)` once for each. It is rerun from its start for every block.
       held_out: how many of the last samples are kept from tuning, to measure each block's error.
       finished: the learned parameters of blocks that an earlier call gave, by name. They are not
         fitted or given again, and the rest get the bits of an unbroken run.
+      head: what follows the last block, for `start="yaqa"` and `model_steps` to aim at. Without
+        one, they aim at the config's loss on the last block's output.
+      store: where work is kept, as dicts of arrays that `roundel.save` can write. The same call
+        with the store of one that was cut short gives every block, with the same bits.
     """
     config, key = checked_config(config), noise.key_words(key)
-    done = {str(name): params for name, params in (finished or {}).items()}
-    start = Samples.checked(inputs, mask=mask)
-    if not 0 <= held_out < start.size:
-        raise ValueError(f"held_out must be from 0 to {start.size - 1} here, not {held_out}.")
-    count = start.size - held_out
+    samples = Samples.checked(inputs, mask=mask)
+    if not 0 <= held_out < samples.size:
+        raise ValueError(f"held_out must be from 0 to {samples.size - 1} here, not {held_out}.")
+    _check_stages(config, model, head, finished)
+    count = samples.size - held_out
     size = min(config.batch_size, count)
-    keys: dict[str, Any] = {
-        str(k): k for k in (blocks if isinstance(blocks, Mapping) else range(len(blocks)))
-    }
-    names = list(keys)
-    if not names or set(done) - set(names):
-        raise ValueError(f"blocks must hold one at least, and all that are finished: {names}.")
+    parts = format_or_rules, recipe, config, head, model
+    planned, surveys = Model.planned(blocks, samples, size, *parts)
+    stages = Stages(planned, key, {} if store is None else store)
+    done = {str(name): _finished(planned, str(name), x) for name, x in (finished or {}).items()}
+    for number, (name, fit) in enumerate(planned.fits.items()):
+        if f"block-{number}" in stages.store:
+            _check_formats(f"stored block {name!r}", fit, stages.result(name)[0], [])
+    everything = Stream.of(samples, size)
 
-    def block_named(name: str) -> Block:
-        return Block(*blocks[keys[name]])
-
-    route = (names, block_named, start.inputs, size)
-    paths = Chain(*route) if model is None else Recomputed(*route, model)
-    surveys = {f"{name}/": survey for name, survey in paths.survey().items()}
-    for survey in surveys.values():
-        mask_tree(start.mask, survey.output)
-    fits = plan(surveys, format_or_rules, recipe, config)
-    for name, params in done.items():
-        _check_finished(name, fits[f"{name}/"], params)
+    def paths_of(index: np.ndarray | slice, precision: str | None = None) -> Paths:
+        if model is None:
+            return Chain(planned, everything.take(index), everything.take(index), precision)
+        outputs = {name: survey.output for name, survey in surveys.items()}
+        return Recomputed(planned, everything.take(index), model, outputs)
 
     def results() -> Iterator[LearnedBlock]:
-        for index, name in enumerate(names):
-            fit, block, own_key = fits[f"{name}/"], block_named(name), noise.fold(key, index)
-            if name in done:
-                paths.leave(name, block, fit.block, done[name], own_key)
-                continue
-            x, y = paths.enter(name, block, fit.block)
-            samples = Samples.checked(x, block.side_inputs, y, mask)
-            params, history = run(fit, block.params, samples.take(slice(count)), own_key)
-            errors: Any = (None, None)
+        paths = paths_of(slice(count), planned.precision if config.start == "yaqa" else None)
+        if model is None and stages.must_probe:
+            stages.probe(everything.take(slice(count)))
+        names, tuned = stages.blocks(paths, done), {}
+        if config.model_steps:
+            names = iter(list(names))
+            _, targets = paths.enter(list(planned.fits)[-1])
+            tuned = stages.whole_model_on(everything.take(slice(count)), targets)
+        # A lone sample goes twice, or it could not be told from what all samples share.
+        measured = paths_of(np.resize(np.arange(count, samples.size), max(held_out, 2)))
+        for name in names:
+            changed, history = (done[name], None) if name in done else stages.result(name)
+            changed = jax.device_put(changed | tuned.get(name, {}))
+            if history is not None:
+                errors = _errors(stages, measured, name, changed) if held_out else (None, None)
+                function, params = planned.fits[name].block, planned.block_named(name).params
+                if changed:
+                    params = function.unflatten(function.flatten(params) | changed)
+                yield LearnedBlock(name, params, history, *errors)
             if held_out:
-                # A lone sample goes twice, or it could not be told from what all samples share.
-                rest = samples.take(np.resize(np.arange(count, start.size), max(held_out, 2)))
-                flat = fit.block.flatten(block.params)
-                candidates = fit.block.flatten(params), flat | starting_points(fit.weights, flat)[1]
-                errors = [_error(fit, each, rest, size, own_key) for each in candidates]
-            del x, y, samples
-            yield LearnedBlock(name, params, history, *errors)
-            if name != names[-1]:
-                paths.leave(name, block, fit.block, params, own_key)
+                measured.leave(name, changed, stages.key_of(name))
 
     return results()
 
 
-def _check_finished(name: str, fit: Fit, params: Any) -> None:
-    flat = fit.block.flatten(params)
-    missing = set(fit.block.names) - set(flat) - set(dict(fit.block.constants))
-    wrong = {w.name for w in fit.weights if getattr(flat.get(w.name), "format", None) != w.format}
-    if missing | wrong:
+def _check_stages(config: RoundingConfig, model: Any, head: Any, finished: Any) -> None:
+    if model is not None and (head is not None or config.model_steps):
         raise ValueError(
-            f"In the finished block {name!r}, {min(missing | wrong)!r} is missing or has another "
-            "format than is asked for. Give its learned parameters, or leave it out of finished."
+            "A head and model_steps need blocks that form a chain. With model=, each block is "
+            "aimed at its own output: give no head, and set model_steps=0."
+        )
+    if head is not None and config.start != "yaqa" and not config.model_steps:
+        raise ValueError('Only start="yaqa" and model_steps read the head. Set one, or give none.')
+    if finished and config.model_steps:
+        raise ValueError("With model_steps, no block is finished before all are. Resume by store=.")
+
+
+def _finished(model: Model, name: str, params: Any) -> Flat:
+    if name not in model.fits:
+        raise ValueError(f"blocks must hold all that are finished, but {name!r} is none of them.")
+    function = model.fits[name].block
+    flat = function.flatten(params)
+    needed = set(function.names) - set(dict(function.constants))
+    _check_formats(f"finished block {name!r}", model.fits[name], flat, sorted(needed))
+    return flat
+
+
+def _check_formats(what: str, fit: Fit, flat: Flat, needed: list[str]) -> None:
+    wrong = [name for name in needed if name not in flat]
+    wrong += [w.name for w in fit.weights if getattr(flat.get(w.name), "format", None) != w.format]
+    if wrong:
+        raise ValueError(
+            f"In the {what}, {min(wrong)!r} is missing or has another format than is asked for. "
+            "Give what the same call left, or leave the block out."
         )
 
 
-def _error(fit: Fit, flat: dict[str, Any], samples: Samples, size: int, key: Array) -> float:
-    output = outputs(fit.block, flat, samples, size, key)
-    guesses, truths = (
-        jax.tree.leaves(unpadded(x, samples.mask)[0]) for x in (output, samples.targets)
-    )
-    pairs = [pair for pair in zip(guesses, truths, strict=True) if pair[1].dtype == jnp.float32]
-    error = sum(float(jnp.square(guess - truth).sum()) for guess, truth in pairs)
-    return error / (sum(float(jnp.square(truth).sum()) for _, truth in pairs) or 1.0)
+def _errors(stages: Stages, paths: Paths, name: str, changed: Flat) -> tuple[float, float]:
+    """The held-out errors of the block as it is, and rounded to nearest."""
+    fit, (params, side_inputs) = stages.model.fits[name], stages.model.loaded(name)
+    stream, targets = paths.enter(name)
+    mask = mask_tree(stream.samples(()).mask, targets)
+    truths = floats(unpadded(targets, mask)[0])
+
+    def error(changed: Flat) -> float:
+        own = stream.take(slice(None))
+        own.advance(fit.block, params | changed, side_inputs, stages.key_of(name))
+        pairs = zip(floats(unpadded(own.x, mask)[0]), truths, strict=True)
+        total = sum(float(jnp.square(guess - truth).sum()) for guess, truth in pairs)
+        return total / (sum(float(jnp.square(truth).sum()) for truth in truths) or 1.0)
+
+    nearest = {w.name: solver.nearest(w, params[w.name]).stored for w in fit.weights}
+    return error(changed), error(nearest)

@@ -1,21 +1,21 @@
 """Learning the rounding of one block."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
 from roundel.arrays import noise
 from roundel.learned.config import RoundingConfig
-from roundel.learned.fit import Context, Fit, History
-from roundel.learned.moments import Moments
+from roundel.learned.descent import descend
+from roundel.learned.fit import History
+from roundel.learned.paths import Block, Given, Model
 from roundel.learned.planning import Survey, checked_config, plan
-from roundel.learned.samples import Samples, at_random, fold, in_order
-from roundel.learned.starts import starting_points
+from roundel.learned.samples import Samples
+from roundel.learned.stages import Stages
+from roundel.learned.streams import Stream
 
 
 def learn_rounding(
@@ -61,57 +61,28 @@ def learn_rounding(
     if targets is None:
         raise ValueError("targets is None. Give the outputs that the block is to reproduce.")
     samples, config = Samples.checked(inputs, side_inputs, targets, mask), checked_config(config)
-    example = samples.example(min(config.batch_size, samples.size))
+    size, key = min(config.batch_size, samples.size), noise.key_words(key)
+    example = samples.example(size)
     survey = Survey.of(apply, params, example)
     check_targets(survey.output, example.targets)
-    return run(plan({"": survey}, format_or_rules, recipe, config)[""], params, samples, key)
-
-
-def run(fit: Fit, params: Any, samples: Samples, key: Array) -> tuple[Any, History]:
-    """Carry out a planned fit."""
-    config, key = fit.config, noise.key_words(key)
-    size, flat = min(config.batch_size, samples.size), fit.block.flatten(params)
-    scored = samples.take(np.arange(min(config.score_batches, samples.size // size) * size))
-    starts, nearest = starting_points(fit.weights, flat)
-    scores = [fit.score(flat | nearest, scored, key)] * 2
-    if is_known(~jnp.isfinite(scores[0])):
+    fit = plan({"": survey}, format_or_rules, recipe, config)[""]
+    flat = fit.block.flatten(params)
+    if config.start != "yaqa" and not config.model_steps:
+        changed, history = descend(fit, flat, samples, key)
+    elif any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((flat, samples, key))):
         raise ValueError(
-            f"The loss is {scores[0]} on the first {scored.size} samples, before any tuning. Look "
-            "for NaN or infinity in the parameters, the inputs and the targets, then in the loss."
+            'start="yaqa" and model_steps are run from the host, a batch at a time. Call '
+            'learn_rounding outside jit and vmap, or use start="gptq".'
         )
-    if not fit.weights:
-        none, zero = jnp.zeros(0), jnp.int32(0)
-        return params, History(none, none, scores[0], scores[0], scores[0], zero, zero, {})
-
-    if fit.tied:
-        warnings.warn(
-            f"The block also reads {', '.join(map(repr, fit.tied))} outside its products, as tied "
-            "embeddings are looked up, and will get the quantized values there too. To keep those "
-            "in float, give the product a copy of its own in params.",
-            stacklevel=3,
-        )
-
-    start = nearest
-    if config.start != "nearest":
-        moments = Moments(fit.block, fit.weights, diagonal=config.start == "search")
-        batches = in_order(samples.size, size)
-        totals = fold(moments, moments.zeros(), flat, samples, batches, config.device_bytes)
-        starts, start = starting_points(fit.weights, flat, config.start, totals, config.damping)
-        del totals
-        scores[1] = fit.score(flat | start, scored, key)
-
-    context = Context(flat, starts, scored, key)
-    state = fit.initial(context, [nearest, start], scores)
-    if config.steps:
-        order = at_random(key, samples.size, size, config.steps, config.sampling == "replace")
-        state = fold(fit, state, context, samples, order, config.device_bytes)
-        if is_known(state.history.skipped_steps == config.steps):
-            raise ValueError(
-                f"None of the {config.steps} steps had a finite gradient in {config.precision}. "
-                "Look for NaN in the samples and in the block's derivative, or widen the precision."
-            )
-    history = state.history._replace(tied=dict.fromkeys(fit.tied, True))
-    return fit.block.unflatten(flat | state.kept), history
+    else:
+        model = Model({"": fit}, lambda name: Block(apply, params, samples.side_inputs), config)
+        stages, stream = Stages(model, key, {}), Stream.of(samples, size)
+        list(stages.blocks(Given(stream, samples.targets)))
+        changed, history = stages.result("")  # type: ignore[assignment]
+        if config.model_steps and fit.weights:
+            changed |= stages.whole_model_on(stream, samples.targets).get("", {})
+        changed = jax.device_put(changed)
+    return fit.block.unflatten(flat | changed) if changed else params, history
 
 
 def check_targets(output: Any, targets: Any) -> None:
@@ -123,8 +94,3 @@ def check_targets(output: Any, targets: Any) -> None:
         )
     if not any(jnp.issubdtype(x.dtype, jnp.floating) for x in jax.tree.leaves(output)):
         raise ValueError("The block has no floating-point output, so it has no gradient.")
-
-
-def is_known(condition: Array) -> bool:
-    """False under `jit`, where the history is left to tell."""
-    return not isinstance(condition, jax.core.Tracer) and bool(condition)

@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -19,16 +20,16 @@ from roundel.formats.names import as_format
 from roundel.learned.block import BlockFunction
 from roundel.learned.config import RoundingConfig
 from roundel.learned.fit import Fit
+from roundel.learned.layers import Layer, one_expert, opened
 from roundel.learned.products import device_precision
-from roundel.learned.samples import Samples
-from roundel.learned.sites import opened
+from roundel.learned.samples import Samples, floats
 from roundel.learned.weights import Weight
 from roundel.ops.product import FORWARD
 from roundel.ops.recipe import Recipe
 from roundel.ops.stateful import StatefulQuantizer
 from roundel.rewrite import choices
 from roundel.rewrite.origins import View
-from roundel.rewrite.plan import plan_of
+from roundel.rewrite.plan import Plan, plan_of
 from roundel.rewrite.sites import Site, is_plain_product, is_ragged
 from roundel.rewrite.stacks import stacked_axes
 from roundel.rewrite.tracing import trace
@@ -50,6 +51,10 @@ class Survey:
     """The leaves that the block also reads outside its products."""
     stacked_axes: Callable[[], dict[str, tuple[int, ...]]] = dict
     """Finds each leaf's axes of layers and experts, which takes a trace of its own."""
+    samples: int = 1
+    """How many it was traced on."""
+    places: dict[int, tuple[int, bool]] = dataclasses.field(default_factory=dict)
+    """For each site's number: which jaxpr it is in, and whether only `jit` lies around that."""
 
     @classmethod
     def of(cls, apply: Callable[..., Any], params: Any, example: Samples) -> "Survey":
@@ -75,12 +80,22 @@ class Survey:
         convolves = any(site.eqn.primitive is conv_general_dilated_p for site in sites)
         block = dataclasses.replace(block, convolves=convolves)
         output = traced.rebuild(outputs)[0]
-        return cls(block, leaves, encoded, sites, output, found.read_elsewhere, stacked)
+        rest = found.read_elsewhere, stacked, example.size, dict(_places(found))
+        return cls(block, leaves, encoded, sites, output, *rest)
 
     def uses(self, name: str) -> list[tuple[Site, View]]:
         """The products in which a leaf is the weight."""
-        sites = [opened(site) or site for site in self.sites if name in site.names]
+        sites = [opened(site) for site in self.sites if name in site.names]
         return [(site, view) for site in sites for view in site.weight if view.name == name]
+
+
+def _places(plan: Plan, is_inline: bool = True) -> Iterator[tuple[int, tuple[int, bool]]]:
+    for step in plan.steps.values():
+        if isinstance(step, Site):
+            yield step.number, (id(plan), is_inline)
+        else:
+            for inner in step.plans:
+                yield from _places(inner, is_inline and step.eqn.primitive.name == "jit")
 
 
 def plan(
@@ -98,7 +113,8 @@ def plan(
         block = dataclasses.replace(survey.block, recipes=recipes[prefix], stored=stored)
         tied = tuple(n for n in survey.leaves if n in survey.read_elsewhere and survey.uses(n))
         tied = tuple(name for name in tied if chosen[name] is not None)
-        fits[prefix] = Fit(block, weights, _tuned(survey, weights, config), config, tied)
+        layers = _layers(survey, weights, apart=config.start == "yaqa")
+        fits[prefix] = Fit(block, weights, _tuned(survey, weights, config), config, tied, layers)
     _check_tunings([fit for fit in fits.values() if fit.weights], config)
     return fits
 
@@ -183,7 +199,6 @@ def _by_site(sites: Sequence[Site], recipes: Sequence[Recipe | None]) -> tuple[A
     found = {}
     for site, recipe in pairs:
         if recipe is not None:
-            refuse_ragged(site, recipe)
             is_shared = all(other == recipe for each, other in pairs if each.path == site.path)
             found[site.path if is_shared else site.label] = recipe
     return tuple(found.items())
@@ -218,6 +233,39 @@ def _weight(survey: Survey, prefix: str, name: str, choice: Format | Quantizer) 
     return dataclasses.replace(weight, stacked=_layer_axes(survey, weight))
 
 
+def _layers(survey: Survey, weights: Sequence[Weight], apart: bool) -> tuple[Layer, ...]:
+    """The weights that have a Hessian: one for each matrix if `apart`, and else one in all."""
+    outputs, layers = floats(survey.output), []
+    tokens = math.prod(outputs[0].shape[1:-1]) if len(outputs) == 1 else 0
+    first_with: dict[object, str] = {}
+    for weight in weights:
+        uses = survey.uses(weight.name)
+        sites = [site for site, _ in uses]
+        if weight.contracted is None or any(
+            site.eqn.params.get("batch_group_count", 1) > 1 for site in sites
+        ):
+            continue
+        layer = Layer.of(weight, uses) if apart else Layer(weight, weight.contracted)
+        results = sum(site.repeats * math.prod(site.shapes[2]) for site in sites)
+        rows = results / (survey.samples * math.prod(layer.stack) * layer.shape[1] or 1)
+        layer = dataclasses.replace(layer, rows=rows)
+        site, *others = sites
+        if not others and site.repeats == 1 and not site.split and not layer.stack:
+            jaxpr, is_inline = survey.places[site.number]
+            layer = dataclasses.replace(layer, is_inline=is_inline)
+            if layer.outputs is not None:
+                # A convolution's settings are part of what it reads.
+                input = site.ordered(site.eqn.invars)[0]
+                reads = id(input), site.contracted(1 - site.weight_side), str(site.eqn.params)
+                window = site.eqn.primitive is conv_general_dilated_p and site.shapes[1]
+                first = first_with.setdefault((jaxpr, reads, window, rows), weight.name)
+                layer = dataclasses.replace(
+                    layer, shares_with=first, tokens=tokens * (rows == tokens)
+                )
+        layers.append(layer)
+    return tuple(layers)
+
+
 def _layer_axes(survey: Survey, weight: Weight) -> int:
     """How many leading axes count layers or experts that would otherwise share a scale."""
     if not weight.has_scales:
@@ -241,6 +289,7 @@ def _has_tensor_scale(weight: Weight) -> bool:
 
 
 def _agreed(uses: Sequence[tuple[Site, View]], answer: Callable[[Site, View], Any]) -> Any:
+    uses = [one_expert(*use) if is_ragged(use[0].eqn) else use for use in uses]
     answers = {answer(site, view) if is_plain_product(site.eqn) else None for site, view in uses}
     return answers.pop() if len(answers) == 1 else None
 

@@ -1,4 +1,4 @@
-"""Other systems' recipes, as changes to the default `RoundingConfig`."""
+"""Named methods, as changes to the default `RoundingConfig`."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ _BREVITAS_LLM = {**_BREVITAS, "offsets": {"learning_rate": 5e-3}}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {},
+    "yaqa": {"start": "yaqa", "steps": 0, "keep_best": False, "model_steps": 24},
     "autoround": {
         "start": "nearest",
         "relaxation": {"name": "identity", "limit": 2.0**24},

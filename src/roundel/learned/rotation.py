@@ -17,8 +17,9 @@ from roundel.arrays.blocking import Blocking
 from roundel.arrays.quantize import Quantizer
 from roundel.formats.scaled import ScaledFormat
 from roundel.learned.block import BlockFunction
+from roundel.learned.descent import is_known
 from roundel.learned.losses import SquaredError, total_loss
-from roundel.learned.one_block import check_targets, is_known
+from roundel.learned.one_block import check_targets
 from roundel.learned.planning import Survey, forward_rules, refuse_ragged
 from roundel.learned.products import at_own_precision
 from roundel.learned.samples import Samples, at_random, in_order

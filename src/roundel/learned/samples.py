@@ -1,14 +1,14 @@
 """Calibration data: its checks, its batches, and compiled loops over it."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from roundel.arrays import noise
 from roundel.rules import path_name
@@ -69,6 +69,26 @@ class Samples(NamedTuple):
         return x.shape[:1] == (self.size,)
 
 
+def floats(tree: PyTree) -> list[Array]:
+    """The leaves that can have a gradient."""
+    return [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.floating)]
+
+
+def with_floats(tree: PyTree, leaves: Sequence[Array]) -> PyTree:
+    """`tree`, with these in place of its first `floats`."""
+    rest = iter(leaves)
+    return jax.tree.map(lambda x: next(rest, x) if floats(x) else x, tree)
+
+
+def spread(batch: Array) -> Array:
+    """Under `jit`, share a batch's samples among this process's devices, if they divide evenly."""
+    devices = jax.local_devices()
+    if len(devices) == 1 or len(batch) % len(devices):
+        return batch
+    mesh = jax.sharding.Mesh(np.array(devices), ("samples",))
+    return lax.with_sharding_constraint(batch, jax.NamedSharding(mesh, jax.P("samples")))
+
+
 def in_order(count: int, batch_size: int) -> np.ndarray:
     """Batches that cover every sample. The last is filled up from the start."""
     return (np.arange(-(-count // batch_size) * batch_size) % count).reshape(-1, batch_size)
@@ -106,23 +126,6 @@ def fold(
         carry = _loop(body, carry, context, part, places, first, min(length, steps - first))
         jax.block_until_ready(carry)  # Or the next parts would queue up on the device.
     return carry
-
-
-def map_on_host(function: Callable[[Samples], Any], samples: Samples, batch_size: int) -> Any:
-    """The results for all samples, as NumPy arrays, computed a batch at a time."""
-    count, results = samples.size, None
-    for number, index in enumerate(in_order(count, batch_size)):
-        leaves, tree = jax.tree.flatten(function(samples.take(index)))
-        if any(leaf.shape[:1] != (batch_size,) for leaf in leaves):
-            raise ValueError(
-                f"A batch of {batch_size} gave outputs of the shapes {[x.shape for x in leaves]}. "
-                "Keep the samples on axis 0 of each output."
-            )
-        results = results or [np.empty((count, *x.shape[1:]), x.dtype) for x in leaves]
-        first = number * batch_size
-        for result, leaf in zip(results, leaves, strict=True):
-            result[first : first + batch_size] = np.asarray(leaf)[: count - first]
-    return jax.tree.unflatten(tree, results or [])
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import jax
 
+from roundel.learned.distillation import is_tunable
+from roundel.learned.fit import Fit
 from roundel.learned.planning import Survey
-from roundel.llm.distillation import is_tunable
-from roundel.llm.taps import Tapped
 
 _MEMBERSHIPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _USABLE = 0.8
@@ -17,21 +17,22 @@ _FLOAT = 4
 
 
 def needed_bytes(
-    blocks: Iterable[tuple[Survey, Tapped]], head: Survey, windows: int, steps: int
+    blocks: Iterable[tuple[Survey, Fit]], head: Survey, windows: int, steps: int
 ) -> int:
     """What `steps` steps on `windows` windows each hold. The surveys are of one window."""
     held, largest = _float_bytes(head.leaves.values()), 0
-    for survey, tapped in blocks:
-        quantized = {weight.name for weight in tapped.weights}
+    for survey, fit in blocks:
+        quantized = {weight.name for weight in fit.weights}
+        inline = {layer.name for layer in fit.layers if layer.is_inline}
         held += _float_bytes(x for name, x in survey.leaves.items() if name not in quantized)
-        for weight in tapped.weights:
+        for weight in fit.weights:
             size = math.prod(weight.shape)
             held += size * weight.format.bits // 8
             if is_tunable(weight.format):  # Unpacked codes, and the optimizer's state thrice.
                 held += size + 9 * _FLOAT * math.prod(weight.blocking.counts)
         results = [_FLOAT * windows * math.prod(site.shapes[2]) for site in survey.sites]
         named = zip(survey.sites, results, strict=True)
-        held += sum(size for site, size in named if site.names[0] in tapped.layers)
+        held += sum(size for site, size in named if site.names[0] in inline)
         held += windows * _float_bytes([survey.output])
         # While it has its turn: its weights and their gradients, and its activations' too.
         largest = max(largest, 2 * _float_bytes(survey.leaves.values()) + 4 * sum(results))

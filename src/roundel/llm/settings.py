@@ -3,9 +3,11 @@
 import dataclasses
 from typing import Any, Literal, Self
 
+import jax
+
 from roundel.configs import Config
+from roundel.learned.config import RoundingConfig
 from roundel.learned.products import device_precision
-from roundel.llm.batches import for_all_devices
 from roundel.spelling import did_you_mean
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -23,10 +25,10 @@ class Settings(Config):
     Attributes:
       method: "learned" solves for each block's codes in closed form, with no gradient steps.
         "nearest" rounds plainly, and reads no data.
-      seed: chooses the probe's noise and the altered windows.
+      seed: chooses the probe's noise and the corrupted windows.
       batch_size: the windows that pass through a block at once.
       probe_size: the tokens that measure what each layer's errors cost, over the model's width.
-      scrambled: further windows of mostly random tokens, as a share of the calibration's.
+      scrambled: corrupted windows of mostly random tokens, as a share of the calibration's.
       model_steps: steps of Adam on all scales at once, against the float model's outputs.
       model_batch_size: the windows in each of those steps.
       precision: of the operands of matmuls. "auto" is bfloat16 where the device has units for it.
@@ -77,9 +79,18 @@ class Settings(Config):
     def on_these_devices(self) -> Self:
         """With "auto" decided, and with batches that give each device as many windows."""
         names = ["batch_size", "model_batch_size"][: 1 + bool(self.model_steps)]
-        sizes: dict[str, Any] = {name: for_all_devices(getattr(self, name)) for name in names}
+        devices = len(jax.local_devices())
+        sizes: dict[str, Any] = {n: getattr(self, n) + -getattr(self, n) % devices for n in names}
         precision: Any = device_precision() if self.precision == "auto" else self.precision
         return dataclasses.replace(self, precision=precision, **sizes)
+
+    def config(self) -> RoundingConfig:
+        """The engine's settings. The others are about the text, and about this machine."""
+        own = self.on_these_devices()
+        shared = {name: getattr(own, name) for name in ("batch_size", "probe_size", "precision")}
+        size = own.model_batch_size if own.model_steps else None
+        stage = {"model_steps": own.model_steps, "model_batch_size": size}
+        return RoundingConfig.preset("yaqa", **shared, **stage)
 
     @property
     def needs_data(self) -> bool:

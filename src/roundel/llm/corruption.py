@@ -1,4 +1,4 @@
-"""New windows from the same text.
+"""Corrupted windows: new ones from the same text.
 
 A block's solution fits its calibration tokens far better than any others, so these windows show
 errors that the originals hide.
@@ -10,7 +10,7 @@ LIGHTLY, HEAVILY = 0.15, 0.8
 """The share of tokens that are drawn at random."""
 
 
-def altered(
+def corrupted(
     tokens: np.ndarray, count: int, share: float, vocabulary: int, random: np.random.Generator
 ) -> np.ndarray:
     """`count` windows, cut at other places, with a share of their tokens drawn at random."""

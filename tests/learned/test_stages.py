@@ -8,24 +8,31 @@ import numpy as np
 import pytest
 
 import roundel as rd
-from roundel.learned import planning
-from roundel.learned.samples import Samples
+from roundel.learned import distillation, probe, solver
+from roundel.learned.distillation import Distillation, Ending, QuantizedBlock
+from roundel.learned.hessians import closing_sums
+from roundel.learned.layers import Layer
+from roundel.learned.taps import gram
 from roundel.learned.weights import Weight
-from roundel.llm import blockwise, distillation, memory, sensitivity, solving
-from roundel.llm.distillation import Distillation, QuantizedBlock
-from roundel.llm.moments import gram
-from roundel.llm.sensitivity import Sensitivity, probe
-from roundel.llm.taps import Tapped
+from roundel.llm import memory
+from roundel.llm.planned import Planned
+from roundel.llm.settings import Settings
 from tests.jaxprs import float32_precisions, sequential_steps
+from tests.learned.toys import KEY
 from tests.llm import toy_model as toy
 
-HEAD = Tapped(toy.head, "float32")
+
+@pytest.fixture(autouse=True)
+def one_device(monkeypatch):
+    monkeypatch.setattr(jax, "local_devices", lambda: jax.devices()[:1])
 
 
-def tapped(model, format="int3-g8"):
-    block, x = model.blocks["layers.0"], model.embed(toy.windows(1))
-    survey = planning.Survey.of(block.apply, block.params, Samples(x))
-    return Tapped.of(survey, planning.plan({"": survey}, format, None, None)[""].weights, "float32")
+def planned(model, format="int3-g8"):
+    return Planned.of(model, toy.LENGTH, format, Settings(precision="float32"))
+
+
+def solved(weight, w, *statistics, **more):
+    return solver.solve(Layer(weight, (0,)), w, solver.Problem(*statistics, **more)).stored
 
 
 def correlated(random, size):
@@ -33,9 +40,9 @@ def correlated(random, size):
     return (x.T @ x).astype(np.float32)
 
 
-def damped(moments, share):
-    diagonal = np.diagonal(moments)
-    return moments + np.diag(share * (diagonal + np.median(diagonal)) / 2)
+def damped(hessian, share):
+    diagonal = np.diagonal(hessian)
+    return hessian + np.diag(share * (diagonal + np.median(diagonal)) / 2)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -45,7 +52,7 @@ def test_each_value_is_rounded_from_its_best_place_given_those_before(seed, inpu
     w = random.normal(size=(inputs, outputs)).astype(np.float32)
     h, g = correlated(random, inputs), correlated(random, outputs)
     weight = Weight("w", w.shape, w.dtype, rd.FixedPoint(8, 1), -1, (0,))
-    stored = solving.solved(weight, w, 1.0, solving.Problem(h, g, 0.1))
+    stored = solved(weight, w, h, g, 0.1)
 
     sizes = np.sqrt(np.square(w).mean(0))
     g = g * np.outer(sizes, sizes)
@@ -68,7 +75,7 @@ def test_the_solver_takes_little_more_than_a_step_for_each_input(shape):
     weight = Weight("w", shape, np.dtype("float32"), rd.Int(3, 64), 0, (0,))
     inputs, outputs = shape
     w, h, g = (jax.ShapeDtypeStruct(s, "float32") for s in (shape, [inputs] * 2, [outputs] * 2))
-    solve = jax.make_jaxpr(lambda w, h, g: solving.solved(weight, w, 1.0, solving.Problem(h, g)))
+    solve = jax.make_jaxpr(lambda w, h, g: solved(weight, w, h, g))
     assert inputs <= sequential_steps(solve(w, h, g).jaxpr) <= 1.35 * inputs
 
 
@@ -76,18 +83,17 @@ def test_a_layer_undoes_most_of_a_linear_error_in_its_inputs():
     random = np.random.default_rng(0)
     x, w = random.normal(size=(200, 6)), random.normal(size=(6, 5))
     seen = x @ (np.eye(6) + 0.1 * random.normal(size=(6, 6)))
-    problem = solving.Problem(seen.T @ seen, misses=seen.T @ (x - seen) @ w)
     weight = Weight("w", w.shape, np.dtype("float32"), rd.FixedPoint(16, 12), -1, (0,))
-    stored = solving.solved(weight, w, 1.0, problem)
+    stored = solved(weight, w, seen.T @ seen, misses=seen.T @ (x - seen) @ w)
     before, after = (np.square(seen @ each - x @ w).sum() for each in (w, rd.decode(stored)))
     assert after < 0.35 * before
 
 
 @pytest.mark.parametrize("width", [7, 1025, 1536])
-def test_second_moments_are_whole_at_any_width(width):
-    x = np.random.default_rng(0).normal(size=(2, 3, width)).astype(np.float32)
+def test_gram_matrices_are_whole_at_any_width(width):
+    x = np.random.default_rng(0).normal(size=(6, width)).astype(np.float32)
     ours = jax.jit(gram, static_argnums=1)(x, "float32")
-    np.testing.assert_allclose(ours, np.einsum("bti,btj->ij", x, x), atol=1e-5)
+    np.testing.assert_allclose(ours, x.T @ x, atol=1e-5)
 
 
 def parallel(params, x):
@@ -99,9 +105,9 @@ def normalised_last(params, x):
 
 
 def probed(model, tokens):
-    store, blocks = {}, dict.fromkeys(model.blocks, tapped(model))
-    probe(model, HEAD, blocks, tokens, 4, jax.random.key(0), store, lambda share: None)
-    return Sensitivity.of(store["sensitivity-0"])
+    own = planned(model)
+    ((_, sums),) = probe.probe(own.model, own.embedded(tokens), KEY, {}, lambda share: None)
+    return probe.Sensitivity.of(sums)
 
 
 @pytest.mark.parametrize(
@@ -113,18 +119,21 @@ def test_closing_layers_are_found(apply, closing):
 
 
 def test_no_pass_through_a_block_leaves_its_precision_to_the_device():
-    model = toy.build(depth=1)
-    own, x = tapped(model), model.embed(toy.windows(1))
+    own = planned(toy.build(depth=1))
+    fit, (objective, head, _) = own.model.fits["layers.0"], own.model.loaded_head()
+    x = own.embedded(toy.windows(1)).x
+    batch = own.embedded(toy.windows(1)).samples((), x)
+    measure = jax.tree_util.Partial(probe._FisherSums("float32", 100))
 
-    def passes(params, head, x):
+    def passes(params, head):
         return (
-            sensitivity._from_logits(HEAD, head, x, (), jax.random.key(0)),
-            sensitivity._through(own, toy.WIDTH, params, x, (), x),
-            blockwise._closing_sums(own, "down", params, x, (), x),
-            distillation._divergence(HEAD, head, (), x, x),
+            probe._through(objective, (), "float32", measure, head, batch, KEY),
+            probe._through(fit.block, fit.layers, "float32", measure, params, batch, None),
+            closing_sums(fit.block, fit.layers[0], "float32", True, params, batch, KEY),
+            distillation._cost(objective, "float32", head, head, batch),
         )
 
-    traced = jax.make_jaxpr(passes)(model.blocks["layers.0"].params, model.head().params, x)
+    traced = jax.make_jaxpr(passes)(own.model.loaded("layers.0")[0], head)
     assert float32_precisions(traced.jaxpr) == {(jax.lax.Precision.HIGHEST,) * 2}
 
 
@@ -133,10 +142,12 @@ def test_the_probe_estimates_the_divergences_curvature():
     hidden = jax.jit(toy.sequential)(model.blocks["layers.0"].params, model.embed(tokens))
 
     def curvature(state):
-        def log_chances(x):
+        def log_probabilities(x):
             return jax.nn.log_softmax(toy.head(model.head().params, x))
 
-        return jax.hessian(lambda x: -jnp.exp(log_chances(state)) @ log_chances(x))(state)
+        return jax.hessian(lambda x: -jnp.exp(log_probabilities(state)) @ log_probabilities(x))(
+            state
+        )
 
     exact = jax.jit(jax.vmap(curvature))(hidden.reshape(-1, toy.WIDTH)).sum(0)
     ours = probed(model, tokens).fisher["down"]
@@ -160,12 +171,13 @@ def test_a_whole_model_step_moves_each_scale_against_the_true_gradient():
         name: {leaf: rd.encode(w, format) for leaf, w in block.params.items()}
         for name, block in model.blocks.items()
     }
-    own, hidden = tapped(model, format), model.embed(tokens)
+    own, hidden = planned(model, format), model.embed(tokens)
     for block in model.blocks.values():
         hidden = jax.jit(toy.sequential)(block.params, hidden)
-    stages = [QuantizedBlock.of(own, model.blocks[name], weights[name]) for name in weights]
-    head = QuantizedBlock.of(HEAD, model.head(), {})
-    work = Distillation(stages, head, lambda i: model.embed(tokens[i]), np.asarray(hidden))
+    blocks = [QuantizedBlock.of(own.model.fits[name], weights[name], ()) for name in weights]
+    objective, params, _ = own.model.loaded_head()
+    head, inputs = Ending(objective, params, params, ()), own.embedded(tokens).take
+    work = Distillation(blocks, head, inputs, np.asarray(hidden), KEY)
 
     def loss(factors):
         changed = {

@@ -38,6 +38,7 @@ def optimizer_to_optax(
 
     Args:
       optimizer: SGD, Adam, AdamW or RMSprop, from torch or PopTorch, or PopTorch's LAMB.
+      module: the module whose parameters it steps, which gives them their names.
       variable: hyperparameters to keep in the state, besides those that PopTorch's rules do.
       accumulate, reduction: the gradients in one update, and how they are joined. PopTorch
         keeps these in its options, not in the optimizer.
@@ -84,8 +85,12 @@ def optimizer_from_optax(
 ) -> None:
     """The way back: write the buffers, step counts and variables of `state` into `optimizer`.
 
-    `state` may lie inside wrappers such as `quantize_state`. If `params` is given, it is copied
-    into `module`. After an error, nothing has changed.
+    After an error, nothing has changed.
+
+    Args:
+      optimizer, module: those that `optimizer_to_optax` was given.
+      state: the optax state. It may lie inside wrappers such as `quantize_state`.
+      params: if given, they are copied into `module`.
     """
     weights = dict(module.named_parameters())
     new_weights = to_torch(dict(params or {}))

@@ -71,9 +71,11 @@ def describe_optimizer(
 ) -> dict[str, Any]:
     """An optimizer's kind, its fixed options, and each group's values, ready for JSON.
 
-    The constant flags are PopTorch's. For a plain torch optimizer, the learning rate varies, and
-    so does any other number that is not at its default, except the moments' decay rates. For the
-    arguments, see `optimizer_to_optax`.
+    The constant flags are PopTorch's. For a plain torch optimizer, the learning rate varies, and so
+    does any other number that is not at its default, except the moments' decay rates.
+
+    Args:
+      optimizer, variable, loss_scale, warn: as for `optimizer_to_optax`.
 
     >>> described = describe_optimizer(torch.optim.AdamW([torch.zeros(1, requires_grad=True)]))
     >>> described["kind"], described["groups"][0]["weight_decay"]

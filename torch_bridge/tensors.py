@@ -13,9 +13,13 @@ import torch
 def to_jax(tree: Any, device: jax.Device | None = None) -> Any:
     """Copy a tensor, or each tensor of a pytree, to JAX.
 
-    Unless `device` names one, a CPU tensor goes to JAX's default device and is not committed to it,
-    as with `jnp.asarray`; a CUDA tensor stays on its GPU if JAX has it too. Without
-    `jax_enable_x64`, 64-bit integers become 32-bit ones if they all fit, and float64 is refused.
+    Without `jax_enable_x64`, 64-bit integers become 32-bit ones if they all fit, and float64 is
+    refused.
+
+    Args:
+      tree: a tensor, or any pytree.
+      device: where the copies go. By default a CPU tensor goes to JAX's default device and is not
+        committed to it, as with `jnp.asarray`; a CUDA tensor stays on its GPU if JAX has it too.
 
     >>> to_jax(torch.tensor([1.0078125], dtype=torch.bfloat16))
     Array([1.00781], dtype=bfloat16)
@@ -26,7 +30,9 @@ def to_jax(tree: Any, device: jax.Device | None = None) -> Any:
 def to_torch(tree: Any, device: torch.device | str | None = None) -> Any:
     """Copy an array, or each JAX or NumPy array of a pytree, to torch.
 
-    The copy stays on the array's device if torch has it too, unless `device` names another.
+    Args:
+      tree: an array, or any pytree.
+      device: where the copies go. By default each stays on its device, if torch has it too.
 
     >>> to_torch({"x": jnp.arange(2.0)})
     {'x': tensor([0., 1.])}

@@ -19,6 +19,9 @@ Rounding: TypeAlias = Callable[..., Array]
 def nearest(position: Float[Array, "..."]) -> Float[Array, "..."]:
     """Round to the nearest integer, with ties to the even one.
 
+    Args:
+      position: where each value lies on the grid, whose points are the integers.
+
     >>> nearest(jnp.array([0.5, 1.5, -2.5, 2.6])).tolist()
     [0.0, 2.0, -2.0, 3.0]
     """
@@ -27,6 +30,9 @@ def nearest(position: Float[Array, "..."]) -> Float[Array, "..."]:
 
 def nearest_away(position: Float[Array, "..."]) -> Float[Array, "..."]:
     """Round to the nearest integer, with ties away from zero.
+
+    Args:
+      position: as for `nearest`.
 
     >>> nearest_away(jnp.array([0.5, -2.5, 0.49999997])).tolist()
     [1.0, -3.0, 0.0]
@@ -37,6 +43,9 @@ def nearest_away(position: Float[Array, "..."]) -> Float[Array, "..."]:
 def toward_zero(position: Float[Array, "..."]) -> Float[Array, "..."]:
     """Drop the fraction, as truncating a sign and magnitude does.
 
+    Args:
+      position: as for `nearest`.
+
     >>> toward_zero(jnp.array([1.9, -1.9])).tolist()
     [1.0, -1.0]
     """
@@ -46,6 +55,9 @@ def toward_zero(position: Float[Array, "..."]) -> Float[Array, "..."]:
 def down(position: Float[Array, "..."]) -> Float[Array, "..."]:
     """Round toward minus infinity, as truncating in two's complement does.
 
+    Args:
+      position: as for `nearest`.
+
     >>> down(jnp.array([1.9, -1.1])).tolist()
     [1.0, -2.0]
     """
@@ -54,6 +66,10 @@ def down(position: Float[Array, "..."]) -> Float[Array, "..."]:
 
 def stochastic(position: Float[Array, "..."], noise: Float[Array, "..."]) -> Float[Array, "..."]:
     """Go to either neighbour, so that the expected result is the position itself.
+
+    Args:
+      position: as for `nearest`.
+      noise: uniform in [0, 1), one number for each position.
 
     >>> stochastic(jnp.array([1.75, 1.75, 4.0]), jnp.array([0.7, 0.8, 0.0])).tolist()
     [2.0, 1.0, 4.0]

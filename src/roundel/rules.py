@@ -107,6 +107,9 @@ class Rules(Generic[T]):
     no rule covers is an error, and so is a rule that decides no leaf (a last `"*"` apart).
     Wherever rules are taken, a plain list of pairs or a dict does as well.
 
+    Args:
+      pairs: each rule's pattern and value, in order.
+
     >>> Rules([("bias", 0), ("*", 1)]).over({"dense": {"bias": 5.0, "kernel": 7.0}})
     {'dense': {'bias': 0, 'kernel': 1}}
     """

@@ -40,7 +40,13 @@ class Difference:
 
 @dataclasses.dataclass(frozen=True)
 class ParityReport:
-    """Each tensor's `Difference`, in the order of computation. True if they are all `ok`."""
+    """Each tensor's `Difference`, in the order of computation. True if they are all `ok`.
+
+    Attributes:
+      differences: a row for each layer, output, buffer and gradient.
+      tolerance, gradient_scale: those that `compare` was given.
+      device: where the comparison ran.
+    """
 
     differences: tuple[Difference, ...]
     tolerance: float

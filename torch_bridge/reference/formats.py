@@ -22,9 +22,15 @@ _SMALLEST_NORMAL = torch.finfo(torch.float32).smallest_normal
 def quantize(
     x: Tensor, format: FormatLike, *, rounding: Rounding = nearest, axis: int = -1
 ) -> Tensor:
-    """What `roundel.quantize` should give. Runs lie along `axis`, and tiles end at it.
+    """What `roundel.quantize` should give.
 
     Overflow is as for rounding to nearest, whatever `rounding` is.
+
+    Args:
+      x: a float tensor.
+      format: a built-in format, or its name.
+      rounding: a function from a tensor of positions on the grid to integers.
+      axis: runs lie along it, and tiles end at it.
 
     >>> quantize(torch.tensor([5.5, 0.6, -1.2]), "mxfp4").tolist()
     [6.0, 0.5, -1.0]

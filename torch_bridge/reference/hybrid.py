@@ -14,7 +14,13 @@ Quantize: TypeAlias = Callable[[Tensor], Tensor]
 
 
 def hbfp(x: Tensor, mantissa_bits: int, tile: int = 24, rounding: Rounding = nearest) -> Tensor:
-    """Quantize square tiles of `x`, viewed as (first axis, all the rest). `tile=0` is one block.
+    """Quantize square tiles of `x`, viewed as (first axis, all the rest).
+
+    Args:
+      x: a float tensor.
+      mantissa_bits: the bits of a magnitude. The sign is not counted.
+      tile: the side of a square. With 0, the whole tensor is one block.
+      rounding: a function from a tensor of positions on the grid to integers.
 
     >>> hbfp(torch.tensor([1.0, 0.3]), mantissa_bits=3).tolist()
     [0.875, 0.25]
@@ -61,7 +67,13 @@ class _RoundCotangent(torch.autograd.Function):
 def hbfp_product(
     product: Callable[[Tensor, Tensor], Tensor], x: Tensor, weight: Tensor, quantize: Quantize
 ) -> Tensor:
-    """`product` of the quantized operands. Both gradients come from the quantized cotangent."""
+    """`product` of the quantized operands. Both gradients come from the quantized cotangent.
+
+    Args:
+      product: a function of the input and the weight, such as `torch.nn.functional.linear`.
+      x, weight: its operands.
+      quantize: a function that rounds a tensor, for both operands and the cotangent.
+    """
     y = product(_RoundValue.apply(x, quantize), _RoundValue.apply(weight, quantize))
     return _RoundCotangent.apply(y, quantize)
 
@@ -82,7 +94,12 @@ class _Quantizing(nn.Module):
 
 
 class HBFPLinear(_Quantizing, nn.Linear):
-    """`nn.Linear` with an HBFP product and a float bias."""
+    """`nn.Linear` with an HBFP product and a float bias.
+
+    Args:
+      *args, **kwargs: those of `nn.Linear`.
+      mantissa_bits, tile, rounding: as for `hbfp`.
+    """
 
     def forward(self, x: Tensor) -> Tensor:
         y = hbfp_product(functional.linear, x, self.weight, self.quantize)
@@ -90,7 +107,12 @@ class HBFPLinear(_Quantizing, nn.Linear):
 
 
 class HBFPConv2d(_Quantizing, nn.Conv2d):
-    """`nn.Conv2d` with an HBFP product and a float bias."""
+    """`nn.Conv2d` with an HBFP product and a float bias.
+
+    Args:
+      *args, **kwargs: those of `nn.Conv2d`.
+      mantissa_bits, tile, rounding: as for `hbfp`.
+    """
 
     def forward(self, x: Tensor) -> Tensor:
         convolve = functools.partial(self._conv_forward, bias=None)
@@ -101,8 +123,12 @@ class HBFPConv2d(_Quantizing, nn.Conv2d):
 class ShadowOptimizer:
     """Steps any torch optimizer from wide weights, and leaves narrow ones in the model.
 
-    `narrow` and `wide` are quantizers, such as `functools.partial(hbfp, mantissa_bits=7)`. The wide
-    weights are in `wide_weights`, keyed by parameter. Parameters with no gradient are left alone.
+    The wide weights are in `wide_weights`, keyed by parameter. Parameters with no gradient are left
+    alone.
+
+    Args:
+      optimizer: the torch optimizer.
+      narrow, wide: quantizers, such as `functools.partial(hbfp, mantissa_bits=7)`.
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer, narrow: Quantize, wide: Quantize) -> None:

@@ -13,7 +13,11 @@ from torch_bridge.tensors import is_array, to_torch
 
 
 def read_state_dict(path: str | os.PathLike[str]) -> dict[str, torch.Tensor]:
-    """Read a safetensors file, the shards that an index names, or a folder with one of these."""
+    """Read a safetensors file, the shards that an index names, or a folder with one of these.
+
+    Args:
+      path: the file, the index or the folder. A pickle is never read.
+    """
     path = Path(path).expanduser()
     if path.is_dir():
         path = _only_checkpoint(path)
@@ -37,7 +41,10 @@ def write_state_dict(
 ) -> None:
     """Write a safetensors file. Tied tensors are written under each of their names.
 
-    With `shard_bytes`, write shards of about that size and an index, named as Hugging Face does.
+    Args:
+      state: a flat dict of tensors or arrays.
+      path: a file name that ends in `.safetensors`.
+      shard_bytes: write shards of about this size and an index, named as Hugging Face does.
     """
     path = Path(path).expanduser()
     if path.suffix != ".safetensors":

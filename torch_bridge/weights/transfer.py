@@ -53,8 +53,13 @@ def weights_to_torch(
 ) -> dict[str, torch.Tensor]:
     """A state dict on the CPU with the entries of `like`, filled with a flax model's weights.
 
-    The options are those of `weights_to_flax`. What flax does not hold is copied from `like`: batch
-    counts, entries left out by `names`, and how an unchanged LSTM bias splits in two.
+    What flax does not hold is copied from `like`: batch counts, entries left out by `names`, and
+    how an unchanged LSTM bias splits in two.
+
+    Args:
+      model: an nnx module, or linen variables.
+      like: a torch module, a state dict, or a path for `read_state_dict`.
+      names, module, layouts: as for `weights_to_flax`.
     """
     torch_side, flax_side = TorchSide(like, module), FlaxSide(model)
     links = Linker(torch_side, flax_side, names, layouts).links

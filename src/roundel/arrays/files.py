@@ -34,6 +34,10 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     """Write a pytree of arrays and QArrays. The file is replaced whole or not at all.
 
     A tree that `load` would not give back is refused, and the old file stays.
+
+    Args:
+      path: the safetensors file to write.
+      tree: any pytree. Each leaf is stored under its path.
     """
     tensors: dict[str, np.ndarray] = {}
     entries: dict[str, Any] = {}
@@ -57,8 +61,11 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
 def load(path: str | os.PathLike[str], like: Any = None) -> Any:
     """Read what `save` wrote, as a dict by path, or in the structure of the pytree `like`.
 
-    `like` gives the structure alone: the float parameters will do for their quantized version.
     A 64-bit array comes back as NumPy's if JAX, at 32 bits, would change its values.
+
+    Args:
+      path: the file.
+      like: gives the structure alone, so the float parameters will do for their quantized version.
     """
     try:
         with safetensors.safe_open(os.fspath(path), "numpy") as file:

@@ -41,10 +41,20 @@ PARTS = ("codes", "scale", "zero_point", "tensor_scale", "is_nan")
 class QArray:
     """An array as packed codes and scales: a pytree that `encode` makes and `decode` reads.
 
-    Parts that a format has no use for are None. `is_nan` is for formats whose scales and elements
-    have no NaN: it is set if any value was NaN, and the whole array then decodes to NaN.
+    Parts that a format has no use for are None.
 
-    `jax.vmap(encode)` puts leading axes before `item_shape`, which `scan` and `vmap` can take off.
+    Attributes:
+      codes: the elements' codes, packed.
+      scale: the blocks' scales, as they are stored.
+      zero_point: for each block, the element that stands for zero.
+      tensor_scale: a float32 factor on every block's scale.
+      is_nan: for a format whose scales and elements have no NaN: whether any value was NaN. The
+        whole array then decodes to NaN.
+      format: the format of the codes and scales.
+      item_shape: the shape that `encode` saw. `jax.vmap(encode)` puts leading axes before it, which
+        `scan` and `vmap` can take off.
+      dtype: the dtype that `decode` gives.
+      axis: where blocks lie, as for `quantize`.
     """
 
     codes: Array
@@ -115,6 +125,9 @@ def encode(
 ) -> QArray:
     """Store `x` in a format. It decodes to the bits that `quantize` gives for the same arguments.
 
+    Args:
+      x, format, rounding, key, axis: as for `quantize`.
+
     >>> encode(jnp.ones((64, 64)), "mxfp4").nbytes  # 4 bits a value and a byte a block
     2176
     """
@@ -124,6 +137,9 @@ def encode(
 
 def decode(tree: Any) -> Any:
     """Replace each `QArray` in a pytree by its values; other leaves stay as they are.
+
+    Args:
+      tree: a `QArray`, or any pytree.
 
     >>> decode({"w": encode(jnp.array([0.3, -9.0]), "fixed4.2")})["w"].tolist()
     [0.25, -2.0]

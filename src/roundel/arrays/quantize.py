@@ -27,6 +27,9 @@ FLOAT32 = as_format("float32")
 class Quantizer:
     """`quantize`'s settings as one hashable value, called as `quantizer(x, key)`.
 
+    Args:
+      format, rounding, gradient, axis: as for `quantize`.
+
     >>> Quantizer("fixed4.2")(jnp.array([0.3, 9.0])).tolist()
     [0.25, 1.75]
     """

@@ -95,6 +95,9 @@ class UnknownFormatError(ValueError):
 def parse_format(name: str) -> Format:
     """The format with this name, in any letter case. `parse_format(str(f)) == f` for every `f`.
 
+    Args:
+      name: a head and then options, after hyphens. docs/formats.md lists them.
+
     >>> parse_format("int4-g32-asym")
     Int(bits=4, group=32, symmetric=False, full_range=True, scale_dtype='float16')
     >>> parse_format("BFP8-t32x32")
@@ -129,6 +132,10 @@ def register_format(name: str, format: Format) -> Format:
 
     A file holds only the name, so a program that loads it has to register the same format first.
     A registered element takes `-scaled` and `-mx`, and a scaled format takes another block.
+
+    Args:
+      name: a name that no other format has.
+      format: an element or a scaled format.
 
     >>> import roundel as rd
     >>> _ = register_format("thirds", rd.Codebook([-1, -1 / 3, 1 / 3, 1]))

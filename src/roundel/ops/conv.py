@@ -48,6 +48,12 @@ def conv_general_dilated(
 
     For a flax layer, pass `conv_general_dilated=functools.partial(conv_general_dilated,
     recipe=..., key=...)`. The other remarks on `dot_general` hold here too.
+
+    Args:
+      lhs, rhs: the input and the weight.
+      window_strides, padding, lhs_dilation, rhs_dilation, dimension_numbers: as in `jax.lax`.
+      feature_group_count, batch_group_count, preferred_element_type, out_sharding: as in `jax.lax`.
+      precision, recipe, key: as for `dot_general`.
     """
     (lhs, rhs), recipe = promoted(lhs, rhs), as_recipe(recipe)
     plain = functools.partial(

@@ -42,9 +42,14 @@ def dot_general(
     """`lax.dot_general` with quantized operands, forward and backward (reverse mode only).
 
     For a flax layer, pass `dot_general=functools.partial(dot_general, recipe=..., key=...)`.
-    Products are exact, and are summed in float32 or by the recipe's accumulators, whatever the
-    `precision`. `weight` says which operand the recipe treats as the weight. A stochastic recipe
-    needs a `key` for each call.
+
+    Args:
+      lhs, rhs, dimension_numbers, preferred_element_type, out_sharding: as in `jax.lax`.
+      precision: has no effect. Products are exact, and are summed in float32 or by the recipe's
+        accumulators.
+      recipe: a `Recipe`, or its name.
+      key: a JAX random key. A stochastic recipe needs a new one for each call.
+      weight: the operand that the recipe treats as the weight: "lhs" or "rhs".
 
     >>> x, w = jnp.array([[0.3, 1.0]]), jnp.array([[1.0], [0.6]])
     >>> dot_general(x, w, (((1,), (0,)), ((), ())), recipe="fixed4.2").tolist()

@@ -24,7 +24,13 @@ QuantizerLike: TypeAlias = FormatLike | Quantizer
 
 
 def add(a: ArrayLike, b: ArrayLike, format: QuantizerLike, key: Any = None) -> Array:
-    """a + b, rounded to `format`. Stochastic rounding, in either pass, needs `key`.
+    """a + b, rounded to `format`.
+
+    Args:
+      a, b: arrays or numbers, which broadcast.
+      format: a format, its name, or a `Quantizer`, which also chooses the rounding and the
+        gradient.
+      key: a JAX random key, which stochastic rounding needs, in either pass.
 
     >>> add(jnp.array([0.25, 1.5]), 0.3, "fixed4.2").tolist()
     [0.5, 1.75]
@@ -33,12 +39,20 @@ def add(a: ArrayLike, b: ArrayLike, format: QuantizerLike, key: Any = None) -> A
 
 
 def multiply(a: ArrayLike, b: ArrayLike, format: QuantizerLike, key: Any = None) -> Array:
-    """a · b, rounded to `format`."""
+    """a · b, rounded to `format`.
+
+    Args:
+      a, b, format, key: as for `add`.
+    """
     return _rounded(jnp.multiply, format, key, a, b)
 
 
 def divide(a: ArrayLike, b: ArrayLike, format: QuantizerLike, key: Any = None) -> Array:
-    """a / b, rounded to `format`. Dividing by zero saturates, and 0 / 0 is NaN."""
+    """a / b, rounded to `format`. Dividing by zero saturates, and 0 / 0 is NaN.
+
+    Args:
+      a, b, format, key: as for `add`.
+    """
 
     def quotient(a: Array, b: Array) -> Array:
         a, b = jnp.broadcast_arrays(a, b)
@@ -58,12 +72,22 @@ _corrected.defjvp(lambda primals, tangents: (_corrected(*primals), tangents[0]))
 
 
 def matmul(a: ArrayLike, b: ArrayLike, format: QuantizerLike, key: Any = None) -> Array:
-    """a @ b, summed in float32 and rounded to `format`."""
+    """a @ b, summed in float32 and rounded to `format`.
+
+    Args:
+      a, b: as for `jnp.matmul`.
+      format, key: as for `add`.
+    """
     return _rounded(lambda a, b: jnp.matmul(a, b, precision="highest"), format, key, a, b)
 
 
 def sigmoid(x: ArrayLike, format: QuantizerLike, key: Any = None) -> Array:
-    """The logistic function, rounded to `format`."""
+    """The logistic function, rounded to `format`.
+
+    Args:
+      x: an array or a number.
+      format, key: as for `add`.
+    """
     return _rounded(jax.nn.sigmoid, format, key, x)
 
 
@@ -112,6 +136,7 @@ class Dense(_Rounded, linen.Dense):
     them with no float copy, and under any other optimizer they are float master weights.
 
     Attributes:
+      precision: flax's argument. The default keeps float32 products in float32 on an accelerator.
       format: the output's. Stochastic rounding draws on the random stream "rounding".
       param_format: the parameters'. Unless it is a `Quantizer`, their gradient is zero where they
         are out of range.
@@ -126,7 +151,11 @@ class Dense(_Rounded, linen.Dense):
 
 
 class Conv(_Rounded, linen.Conv):
-    """`flax.linen.Conv`, in any number of dimensions, with the formats of `Dense`."""
+    """`flax.linen.Conv`, in any number of dimensions, with the formats of `Dense`.
+
+    Args:
+      precision, format, param_format, bias_format: as for `Dense`.
+    """
 
     precision: Any = lax.Precision.HIGHEST
 
@@ -135,6 +164,10 @@ class BatchNorm(_Rounded, linen.BatchNorm):
     """`flax.linen.BatchNorm` with the formats of `Dense`, and torch's momentum.
 
     The scale and the bias are rounded, and the running statistics are not.
+
+    Args:
+      momentum: the share of the running statistics that a step keeps. 0.9 is torch's 0.1.
+      format, param_format, bias_format: as for `Dense`.
     """
 
     momentum: float = 0.9

@@ -14,11 +14,13 @@ Operand: TypeAlias = Quantizer | Literal["reuse"] | None
 class Pass:
     """How the two operands of one product are treated.
 
-    Each is a `Quantizer` (a bare format rounds to nearest), a function `f(x, *, key, axis)`, None
-    to stay in float, or "reuse" to take the copy that an earlier pass made. A quantizer starts
-    from the original operand, and its blocks follow this product's own contracted axes.
+    A quantizer starts from the original operand, and its blocks follow this product's own
+    contracted axes.
 
     Args:
+      left, right: for each operand, a `Quantizer` (a bare format rounds to nearest), a function
+        `f(x, *, key, axis)`, None to stay in float, or "reuse" to take the copy that an earlier
+        pass made.
       hadamard: first rotate runs of this length along the contracted axis of both operands, by a
         Hadamard matrix with random signs. That spreads outliers, and keeps the exact product.
       fresh_signs: draw those signs from each call's key. Otherwise they are fixed.

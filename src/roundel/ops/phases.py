@@ -18,8 +18,11 @@ LAST_STEP = 2**24
 class Phases:
     """A recipe, rules or None for each stretch of a run, under the step at which that begins.
 
-    An integer counts steps from 0. A float is a share of the `total_steps` that
-    `init_quantizers` is given. All phases are compiled into one program.
+    All phases are compiled into one program.
+
+    Args:
+      phases: a dict by each phase's first step. An integer counts steps from 0. A float is a share
+        of the `total_steps` that `init_quantizers` is given.
 
     >>> Phases({0: "nvfp4", 0.9: "mxfp8"}).first_steps(total_steps=1000)
     [0, 900]

@@ -137,6 +137,12 @@ class Delayed(StatefulQuantizer):
     With F the element's largest value and H the largest amax of the last `history` steps, the
     multiplier is m = F / (2^margin · H), and the value is round(clip(m·x, ±F)) / m. At the first
     step m is 1. While H is 0 or not finite, m stays as it was.
+
+    Args:
+      element: a format with no scale, or its name.
+      rounding: a function from a position on the grid to an integer, such as `stochastic`.
+      history: how many steps' amaxes are kept.
+      margin: the powers of two that are left free above H.
     """
 
     history: int
@@ -190,8 +196,12 @@ class LearnedStep(StatefulQuantizer):
     """LSQ as ParetoQ has it: the value is α·q(x/α), and the step α ≥ 1e-5 is trained.
 
     From 3 bits up, q rounds to the integers from -n to n - 1, with n = 2^(bits - 1), and α starts
-    at amax / (n - 1). At 2 bits q gives ±1/4 or ±3/4, and α starts at amax. A weight has a step
-    for each output channel, or with `per_channel=False` one in all, as an input must.
+    at amax / (n - 1). At 2 bits q gives ±1/4 or ±3/4, and α starts at amax.
+
+    Args:
+      bits: the width of a code, from 2 to 8.
+      per_channel: a step for each output channel of a weight. If false, there is one step in all,
+        as an input needs.
     """
 
     bits: int

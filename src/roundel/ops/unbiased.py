@@ -26,6 +26,11 @@ class Headroom(Quantizer):
     Under MXFP4's floor rule x/s reaches 8, and what clips at 6 is biased. Three quarters of it
     never clips.
 
+    Args:
+      format: a scaled format, or its name.
+      rounding, axis: as for `quantize`.
+      factor: what the values are multiplied by before they are rounded, and divided by afterwards.
+
     >>> import jax
     >>> Headroom("mxfp4")(jnp.array([7.9, 4.0]), jax.random.key(0)).tolist()
     [8.0, 4.0]
@@ -63,6 +68,10 @@ class Eden(Quantizer):
     With z a value in units of its scale and q = round(z), each `run` of values has the correction
     κ = Σz² / Σzq. Its blocks' scales s become κ·s, rounded stochastically. That is unbiased over
     random rotations, so give the pass `hadamard=run, fresh_signs=True`.
+
+    Args:
+      run: how many values share a correction.
+      axis: where blocks lie, as for `quantize`.
     """
 
     run: int

@@ -30,10 +30,12 @@ def fixed_point_sgd(
     No residual is kept, so with nearest rounding an update of less than half a step is lost.
 
     Args:
+      learning_rate, momentum, nesterov, weight_decay: as for `sgd`.
+      format: the weights' format, or rules.
       momentum_format: `format` by default; "float32" leaves the momentum unrounded.
       round_momentum_first: step along the rounded momentum, as hardware would. By default a step
         uses the new momentum as it is, and only the next step inherits the rounded one.
-      stacked: as in `shadow`.
+      rounding, seed, stacked: as for `shadow`.
 
     >>> import jax.numpy as jnp, roundel as rd
     >>> tx, w = fixed_point_sgd(0.1, "fixed8.2", rounding=rd.nearest), jnp.zeros(2)

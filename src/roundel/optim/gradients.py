@@ -26,7 +26,11 @@ class AccumulatorState(NamedTuple):
 def clip_grad_norm(max_norm: Hyperparam, eps: float = 0.0) -> optax.GradientTransformation:
     """Scale gradients by min(1, max_norm / (n + eps)), where n is the norm of all of them.
 
-    An `eps` of 0 is PopTorch's clipping, and 1e-6 is torch's. The norm is taken in float32.
+    The norm is taken in float32.
+
+    Args:
+      max_norm: the largest norm that passes unchanged.
+      eps: 0 is PopTorch's clipping, and 1e-6 is torch's.
 
     >>> tx = clip_grad_norm(2.5)
     >>> [float(g) for g in tx.update([3.0, 4.0], tx.init(None))[0]]
@@ -53,8 +57,10 @@ def accumulate_gradients(
     """Run `optimizer` once every `steps` gradients, and give zero updates in between.
 
     Args:
-      mode: "mean" keeps the sum and divides at the end. "running_mean" keeps the mean so far,
-        which cannot overflow unless a gradient does.
+      optimizer: any optax transformation.
+      steps: the gradients in one update.
+      mode: "sum" keeps the sum, and "mean" divides it at the end. "running_mean" keeps the mean so
+        far, which cannot overflow unless a gradient does.
       dtype: the accumulator's; float32 or wider by default.
     """
     inner = in_float32(check_optimizer(optimizer))
@@ -95,6 +101,9 @@ def param_groups(
     rules: RulesLike[optax.GradientTransformation | None],
 ) -> optax.GradientTransformationExtraArgs:
     """Give each parameter the optimizer of the first rule that matches it. None freezes it.
+
+    Args:
+      rules: pairs of a pattern and an optax transformation, or None.
 
     >>> tx = param_groups([("bias", None), ("*", optax.sgd(0.5))])
     >>> params = {"bias": jnp.ones(1), "kernel": jnp.ones(1)}

@@ -51,7 +51,9 @@ def quantize_gradients(
 ) -> optax.GradientTransformationExtraArgs:
     """Round whatever comes down the chain. Put it before a loss scale is removed, not after.
 
-    `stacked` is as in `shadow`.
+    Args:
+      format: the gradients' format, or rules.
+      rounding, seed, stacked: as for `shadow`.
 
     >>> import roundel as rd
     >>> tx, grads = quantize_gradients("fixed4.2", rd.nearest), jnp.array([0.3, 5.0])
@@ -87,6 +89,11 @@ def on_grid(
     """`with_shadow` with no shadow: round the parameters after each of `optimizer`'s steps.
 
     With nearest rounding, an update of less than half a step is lost.
+
+    Args:
+      optimizer: any optax transformation.
+      format: the parameters' format, or rules.
+      rounding, seed, stacked: as for `shadow`.
     """
     return owning_the_step("on_grid", optimizer, format, None, rounding, seed, stacked)
 

@@ -75,6 +75,9 @@ def version(number: int) -> dict[str, None]:
 def variable(initial: float) -> Variable:
     """Mark a hyperparameter as one that `set_hyperparams` can change, with no recompilation.
 
+    Args:
+      initial: its value in the state that `init` makes.
+
     >>> import roundel as rd
     >>> state = rd.sgd(rd.variable(0.5), momentum=0.9).init(jnp.ones(3))
     >>> state = rd.set_hyperparams(state, learning_rate=0.25)

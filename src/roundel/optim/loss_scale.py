@@ -39,7 +39,12 @@ class LossScaleState(NamedTuple):
 def static_loss_scale(
     optimizer: optax.GradientTransformation, loss_scale: float | Variable
 ) -> optax.GradientTransformationExtraArgs:
-    """Divide the gradients of `scale_loss` by the scale; skip a step if one is not finite."""
+    """Divide the gradients of `scale_loss` by the scale; skip a step if one is not finite.
+
+    Args:
+      optimizer: any optax transformation. It sees unscaled gradients.
+      loss_scale: what `scale_loss` multiplies the loss by.
+    """
     return _with_loss_scale(optimizer, loss_scale, lambda scale, good_steps: scale)
 
 
@@ -55,8 +60,13 @@ def dynamic_loss_scale(
 ) -> optax.GradientTransformationExtraArgs:
     """`static_loss_scale` with the rule of `torch.amp.GradScaler`, between two bounds.
 
-    A skipped step multiplies the scale by `backoff_factor`, and each `growth_interval` finite
-    steps in a row multiply it by `growth_factor`.
+    Args:
+      optimizer: any optax transformation. It sees unscaled gradients.
+      loss_scale: the first scale.
+      growth_interval: how many finite steps in a row make the scale grow.
+      growth_factor: what the scale is then multiplied by.
+      backoff_factor: what a skipped step multiplies it by.
+      min_scale, max_scale: the scale's bounds.
 
     >>> tx = dynamic_loss_scale(optax.sgd(1.0), 1024.0)
     >>> update, state = tx.update(jnp.inf, tx.init(0.0))
@@ -85,7 +95,12 @@ def dynamic_loss_scale(
 
 
 def scale_loss(loss: ArrayLike, state: optax.OptState) -> Array:
-    """The loss to differentiate: `loss` times the loss scale in `state`, in float32 or wider."""
+    """The loss to differentiate: `loss` times the loss scale in `state`, in float32 or wider.
+
+    Args:
+      loss: the unscaled loss.
+      state: an optimizer's state that holds that of `static_loss_scale` or `dynamic_loss_scale`.
+    """
     found = find_nodes(state, LossScaleState)
     if len(found) != 1:
         raise ValueError(

@@ -38,8 +38,12 @@ def sgd(
     """h = g + weight_decay·w;  v ← momentum·v + (1 − dampening)·h;  w ← w − learning_rate·v.
 
     Args:
+      learning_rate: a number, a schedule or a `variable`.
+      momentum: the decay rate of the velocity v. With 0 there is none.
       nesterov: step along h + momentum·v instead.
       accumulator_dtype: the velocity's dtype.
+      dampening: the share of h that is left out of the velocity.
+      weight_decay: the factor on the weights w that are added to the gradient g.
       mask: as in optax: a tree of booleans, or a function that gives one; false is not decayed.
       dampen_first_step: torch dampens neither the first step nor steps without momentum.
         PopTorch dampens all of them, and so does this option.
@@ -105,6 +109,10 @@ def adam(
     """Adam, with weight decay added to the gradient (L2), so that it enters both moments.
 
     Args:
+      learning_rate: a number, a schedule or a `variable`.
+      b1, b2: the decay rates of the first and second moments.
+      eps: added to the root of the second moment.
+      weight_decay: the factor on the weights that are added to the gradient.
       mask: as in optax: a tree of booleans, or a function that gives one; false is not decayed.
       amsgrad: divide by the largest second moment so far.
       bias_correction: make up for moments that start at zero.
@@ -133,7 +141,12 @@ def adamw(
     mu_dtype: DTypeLike | None = None,
     nu_dtype: DTypeLike | None = None,
 ) -> Optimizer:
-    """`adam` with decoupled weight decay. Its default is torch's, 100 times optax's."""
+    """`adam` with decoupled weight decay. Its default is torch's, 100 times optax's.
+
+    Args:
+      learning_rate, b1, b2, eps, mask, amsgrad, bias_correction, mu_dtype, nu_dtype: as for `adam`.
+      weight_decay: each step also takes learning_rate · weight_decay · w from a weight w.
+    """
     moments = _adam_moments(bias_correction, amsgrad, mu_dtype, nu_dtype)
 
     def build(learning_rate: Any, weight_decay: Any, **rest: Any) -> optax.GradientTransformation:
@@ -160,8 +173,11 @@ def lamb(
 ) -> Optimizer:
     """PopTorch's LAMB: `adamw`'s step u, times min(‖w‖, max_weight_norm) / ‖u‖ for each tensor.
 
-    A `max_weight_norm` of None is no cap, and one of 0 gives `adamw`. With `stacked`, as in
-    `shadow`, each layer of a stacked leaf has its own norms.
+    Args:
+      learning_rate, b1, b2, eps, mask, bias_correction, mu_dtype, nu_dtype: as for `adam`.
+      weight_decay: as for `adamw`.
+      max_weight_norm: the cap on ‖w‖. None is no cap, and 0 gives `adamw`.
+      stacked: as for `shadow`. Each layer of a stacked leaf has its own norms.
     """
     stacking = Stacking.of(stacked)
     moments = _adam_moments(bias_correction, False, mu_dtype, nu_dtype)
@@ -204,8 +220,12 @@ def rmsprop(
     """RMSprop with L2 weight decay; `eps` is outside the root, and the rate follows the momentum.
 
     Args:
-      decay: torch's `alpha`.
+      learning_rate: a number, a schedule or a `variable`.
+      decay: the decay rate of the mean square: torch's `alpha`.
+      eps: added to the root of the mean square.
       centered: divide by the gradient's standard deviation, not its root mean square.
+      momentum: the decay rate of the momentum buffer. With 0 there is none.
+      weight_decay: the factor on the weights that are added to the gradient.
       mask: as in optax: a tree of booleans, or a function that gives one; false is not decayed.
       tf_variant: as in TensorFlow, the mean square starts at 1, `eps` is inside the root, and the
         rate is inside the momentum buffer.

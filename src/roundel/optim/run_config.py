@@ -45,8 +45,26 @@ class RunState(NamedTuple):
 class RunConfig(Config):
     """EfficientViT's run recipe. Build it here, or with `RunConfig.from_file(path)`.
 
-    A step is one update, and steps count from 0. Warm-up epochs come on top of `n_epochs`, and
-    `restart_epochs` count from the end of warm-up.
+    A step is one update, and steps count from 0.
+
+    Args:
+      n_epochs: the epochs after warm-up.
+      init_lr: the peak learning rate.
+      batch_per_epoch: the updates in an epoch. It must be known before the config is used.
+      warmup_epochs, warmup_lr: the length of warm-up, and the rate that it rises from.
+      lr_schedule_name: "cosine" or "constant".
+      restart_epochs: the epochs, from the end of warm-up, at which the cosine starts again.
+      optimizer_name: "sgd", "adam" or "adamw".
+      optimizer_params: `momentum` and `nesterov` for sgd; `betas`, `eps` and `amsgrad` for the
+        others.
+      weight_decay: the optimizer's.
+      no_wd_keys: a parameter whose path contains one of these, in any letter case, is not decayed.
+      grad_clip: a bound on each element of the gradient, not on its norm.
+      ema_decay, ema_warmup_steps: after update n, the EMA of the parameters decays by ema_decay ·
+        (1 − exp(−n / ema_warmup_steps)). With no `ema_decay` there is no EMA.
+      reset_bn: whether `evaluations` measures the batch-norm statistics again.
+      reset_bn_size, reset_bn_batch_size: on how many samples, and in batches of what size.
+      eval_image_size: one size to evaluate at, or several.
 
     >>> config = RunConfig(n_epochs=2, init_lr=0.5, warmup_epochs=1, batch_per_epoch=2)
     >>> [round(float(config.learning_rate(step)), 2) for step in range(config.total_steps)]

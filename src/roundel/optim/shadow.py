@@ -54,12 +54,16 @@ def shadow(
     Updates pass through unchanged. With v = params + offset, each update rounds v to the wide
     format, and `narrow_params` rounds it to the narrow one: compute the loss with that.
 
-    A leaf whose narrow rule is None is left alone. One whose wide rule is None stays float32 in
-    the shadow. The rest of the chain sees `params`; for it to see the wide weights, or to hold
-    them as codes, use `with_shadow`.
+    The rest of the chain sees `params`; for it to see the wide weights, or to hold them as codes,
+    use `with_shadow`.
 
-    `stacked`, such as `{"layers": 0}`, names the axes along which leaves hold several layers or
-    experts. Each of those is then rounded as an array of its own, with its own blocks and scales.
+    Args:
+      narrow: the format that the model computes with, or rules. None in a rule leaves a leaf alone.
+      wide: the shadow's format, or rules. None in a rule keeps a leaf's shadow in float32.
+      rounding: a function from a position on the grid to an integer, such as `stochastic`.
+      seed: seeds the rounding noise, which differs by leaf and by step.
+      stacked: the axes along which leaves hold several layers or experts, such as `{"layers": 0}`.
+        Each of those is rounded as an array of its own, with its own blocks and scales.
     """
     formats = _Formats(
         leafwise.quantizer_rules(narrow, rounding),
@@ -129,6 +133,12 @@ def bfp_shadow(
 ) -> optax.GradientTransformationExtraArgs:
     """`shadow` in block floating point. Neither width counts the sign.
 
+    Args:
+      mantissa_bits: the narrow format's, which the model computes with.
+      wide_bits: the mantissa bits of the shadow's format.
+      block: a run length, a pair for tiles, "channel" for the whole axis, or None for the tensor.
+      rounding, seed, stacked: as for `shadow`.
+
     >>> tx = optax.chain(bfp_shadow(mantissa_bits=3), optax.adam(1e-3))
     >>> params = {"w": jnp.array([1.5, -0.25])}
     >>> narrow_params(params, tx.init(params))["w"].tolist()
@@ -158,9 +168,14 @@ def with_shadow(
     With v the optimizer's float32 step from the wide weights, wide becomes W(v) and the parameters
     become N(v). Weight decay and trust ratios read the wide weights. Updates are float32.
 
-    A leaf whose narrow rule is None gets the optimizer's own update. One whose wide rule is None
-    has a float32 shadow. `update(..., as_params=True)` returns the new parameters in place of
-    updates, for grids so wide that p + (q - p) is not q. `stacked` is as in `shadow`.
+    `update(..., as_params=True)` returns the new parameters in place of updates, for grids so wide
+    that p + (q - p) is not q.
+
+    Args:
+      optimizer: any optax transformation.
+      narrow: the parameters' format N, or rules. With None a leaf gets the optimizer's own update.
+      wide: the shadow's format W, or rules. With None a leaf has a float32 shadow.
+      rounding, seed, stacked: as for `shadow`.
     """
     wide_rules = leafwise.quantizer_rules(wide, rounding, plain_for="with_shadow's wide")
     return owning_the_step("with_shadow", optimizer, narrow, wide_rules, rounding, seed, stacked)
@@ -169,12 +184,14 @@ def with_shadow(
 def narrow_params(params: Any, opt_state: optax.OptState) -> Any:
     """The weights to compute with, on the narrow grid, with a straight-through gradient.
 
-    The shadow may lie anywhere in `opt_state`, and several may each follow their own leaves.
-    Under `with_shadow` and `on_grid` every step leaves the parameters narrow, so they are
-    returned as they are.
+    Under `with_shadow` and `on_grid` every step leaves the parameters narrow, so they are returned
+    as they are.
 
-    `params` may be a whole nnx or equinox model. The result shares every nnx variable that is not
-    rounded, so calling it moves the model's own random streams and batch statistics.
+    Args:
+      params: a pytree, or a whole nnx or equinox model. The result shares every nnx variable that
+        is not rounded, so calling it moves the model's own random streams and batch statistics.
+      opt_state: the optimizer's state. The shadow may lie anywhere in it, and several may each
+        follow their own leaves.
     """
     states = [state for state in _shadows(opt_state) if isinstance(state, ShadowState)]
 
@@ -196,7 +213,11 @@ def narrow_params(params: Any, opt_state: optax.OptState) -> Any:
 
 
 def wide_params(params: Any, opt_state: optax.OptState) -> Any:
-    """The shadow weights in float32, from either form. In a chain they hold the last step too."""
+    """The shadow weights in float32, from either form. In a chain they hold the last step too.
+
+    Args:
+      params, opt_state: the parameters and the optimizer's state, as for `narrow_params`.
+    """
 
     def widened(leaves: dict[str, Any]) -> dict[str, Any]:
         leaves = {name: widen(leaf) for name, leaf in leaves.items()}

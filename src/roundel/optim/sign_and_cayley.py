@@ -33,6 +33,11 @@ def sign_sgd(
     With g = ±gradient + weight_decay * parameter, the buffer b is g on the first step and then
     momentum * b + (1 - dampening) * g. The direction is b, or g + momentum * b with `nesterov`.
 
+    Args:
+      learning_rate: how far each parameter moves in a step.
+      momentum, dampening, weight_decay, nesterov: as in `torch.optim.SGD`.
+      maximize: go up the gradient.
+
     >>> tx = sign_sgd(0.5)
     >>> tx.update(jnp.array([3.0, 0.0, -1e-9]), tx.init(jnp.zeros(3)))[0].tolist()
     [-0.5, -0.0, 0.5]
@@ -76,6 +81,10 @@ def cayley_sgd(
         a = min(learning rate, 1 / ‖A‖₁);  X ← (I - a A / 2)⁻¹ (I + a A / 2) X
 
     Each leaf is an orthonormal float32 matrix, or a stack of them on its last two axes.
+
+    Args:
+      learning_rate: the bound on the step a.
+      momentum: the decay rate of M.
 
     >>> tx, x = cayley_sgd(0.1), jnp.eye(2)
     >>> x += tx.update(jnp.array([[0.0, 1.0], [0.0, 0.0]]), tx.init(x), x)[0]

@@ -57,9 +57,11 @@ def quantize_state(
     buffer is which.
 
     Args:
+      optimizer: an optax optimizer.
       format: a format, or rules over paths in the state, which end in the buffer's name and the
         parameter's path, as in `nu/Dense_0/bias`. None in a rule leaves a buffer in float32.
       rounding: with any but a stochastic one, a moment stalls once its changes are below a step.
+      seed: seeds the rounding noise, which differs by leaf and by step.
       second_moments: the names of fields to store as second moments, whatever the trace shows.
       stacked: as in `shadow`, over the parameters' paths. A buffer is stacked as its parameter is.
 
@@ -134,7 +136,11 @@ def quantize_state(
 
 
 def dequantize_state(state: optax.OptState) -> Any:
-    """The state that the same optimizer would have without its `quantize_state` wrappers."""
+    """The state that the same optimizer would have without its `quantize_state` wrappers.
+
+    Args:
+      state: an optimizer's state, with `quantize_state` anywhere in it.
+    """
     return map_nodes(lambda node: dequantize_state(_load(node)), state, QuantizedState)
 
 

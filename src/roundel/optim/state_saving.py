@@ -33,6 +33,10 @@ def restore_state(like: Any, stored: Any) -> Any:
 
     Use it when orbax refuses a state of `quantize_state` for its structure. A buffer that was
     saved in another way is converted, as `flax.serialization` does by itself.
+
+    Args:
+      like: a state of the optimizer to go on with.
+      stored: the tree that orbax restored.
     """
 
     def restored(path: Any, node: Any) -> Any:

@@ -13,7 +13,11 @@ from roundel.optim.state_codes import Buffer
 
 
 def is_buffer(node: Any) -> bool:
-    """An `is_leaf` for what a state holds in one parameter's place: codes, or nothing."""
+    """An `is_leaf` for what a state holds in one parameter's place: codes, or nothing.
+
+    Args:
+      node: any node of an optimizer's state.
+    """
     return node is None or isinstance(node, Buffer | QArray | Stack | optax.MaskedNode)
 
 
@@ -22,6 +26,10 @@ def buffer_sharding(buffer: Any, sharding: NamedSharding) -> Any:
 
     Codes and scales have shapes of their own. Each axis is cut as the parameter's axis of that
     number is, if the cut is even. A `Stack` has its layers in front, and is cut accordingly.
+
+    Args:
+      buffer: what a state holds in one parameter's place, such as a `QArray`.
+      sharding: that parameter's sharding.
     """
     stacked = buffer.axes if isinstance(buffer, Stack) else ()
 

@@ -27,6 +27,11 @@ def stacked_axes(
     counts experts if `quantize_matmuls` would give each index its own scales, or if it is the same
     axis of such a weight's sibling, as of the experts' biases.
 
+    Args:
+      fn: the model or its loss, as for `quantize_matmuls`.
+      params: its first argument.
+      *args, **kwargs: its other arguments.
+
     >>> import jax
     >>> def model(params, x):
     ...     x, _ = jax.lax.scan(lambda x, bias: (x + bias, None), x, params["biases"])

@@ -36,13 +36,17 @@ class QuantizerState(NamedTuple):
 
     The backward pass hands back what the quantizers saw as this state's gradient, and `update`
     takes it from there.
+
+    Attributes:
+      version: the version of this layout.
+      step: how many updates there have been.
+      phase_starts: the step at which each phase begins.
+      sites: what each quantizer remembers, by site and operand.
     """
 
     version: dict[str, None]
     step: Array
-    """How many updates there have been."""
     phase_starts: Array
-    """The step at which each phase begins."""
     sites: dict[str, dict[str, Memory]]
 
     @property
@@ -97,8 +101,11 @@ def init_quantizers(
     """A function with `fn`'s arguments, which gives the state for `quantize_matmuls`.
 
     It reads only their shapes. A recipe that has no state gets one that counts steps, so one
-    training loop serves every recipe. `total_steps` is for phases that begin at a share of the run,
-    and `stacked` is as for `quantize_matmuls`.
+    training loop serves every recipe.
+
+    Args:
+      fn, recipe_or_rules, stacked: as for `quantize_matmuls`.
+      total_steps: the length of the run, for phases that begin at a share of it.
 
     >>> layer = lambda params, x: x @ params["w"]
     >>> state = init_quantizers(layer, "lsq4")({"w": jnp.ones((8, 3))}, jnp.ones((2, 8)))

@@ -19,6 +19,9 @@ class Codebook(Element):
     Values beyond the range saturate. A tie goes to the value that is an even count of steps from
     zero, or from the smallest positive value if there is no zero.
 
+    Args:
+      values: the numbers that a code can stand for.
+
     >>> import roundel as rd
     >>> rd.quantize([0.4, -3.0, 8.0], rd.Scaled(Codebook([-1, -0.25, 0, 0.25, 1]), 64)).tolist()
     [0.0, -2.0, 8.0]

@@ -14,7 +14,12 @@ from roundel.formats.elements.protocol import Element
 class FixedPoint(Element):
     """Two's complement integers of `total_bits` bits, times 2^-`frac_bits`.
 
-    Values beyond the range saturate, infinities too. `symmetric` leaves out the lowest code.
+    Values beyond the range saturate, infinities too.
+
+    Args:
+      total_bits: the width of a code, sign included: at most 25.
+      frac_bits: the bits after the point.
+      symmetric: leave out the lowest code, so that the range is the same on both sides of zero.
 
     >>> FixedPoint(8, 3).min, FixedPoint(8, 3).max
     (-16.0, 15.875)

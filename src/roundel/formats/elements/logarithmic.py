@@ -18,6 +18,10 @@ class Logarithmic(Element):
     The lowest L stands for zero, or with the sign set for NaN. Nearest rounding is that of L, so
     its boundaries are geometric means. Stochastic rounding is unbiased in the value.
 
+    Args:
+      bits: the width of a code, sign included: at most 16.
+      frac_bits: the bits of L after the point.
+
     >>> Logarithmic(8, 3).max, str(Logarithmic(8, 3))
     (234.75303649902344, 'lns8.3')
     """

@@ -18,8 +18,8 @@ class P3109(Element):
     """A float of `bits` bits with subnormals, one zero and one NaN.
 
     Args:
-      bits: K.
-      precision: P, which counts the leading one.
+      bits: the width of a code, which the standard calls K.
+      precision: the significant bits P, the leading one included.
       signed: if true, NaN has the code of -0. If false, NaN is the top code, and a negative value
         becomes zero.
       extended: whether the largest magnitude that is left stands for infinity.

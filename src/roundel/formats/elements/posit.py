@@ -19,6 +19,10 @@ class Posit(Element):
     The value is 2^(k * 2^es + e) * (1 + f), and a negative code is the two's complement of its
     magnitude's. Nearest rounding is that of the bit string, so no other number becomes zero.
 
+    Args:
+      bits: the width of a code: at most 24.
+      es: the most bits that the exponent e has.
+
     >>> Posit(8).max, Posit(8, es=0).max, str(Posit(8, es=0))
     (16777216.0, 64.0, 'posit8es0')
     """

@@ -9,7 +9,13 @@ from roundel.formats.scalings.protocol import Block, Scaling
 
 @dataclasses.dataclass(frozen=True)
 class BlockScaled(SizedByElement):
-    """Any element type, in any block, under any `Scaling`. `register_format` gives it a name."""
+    """Any element type, in any block, under any `Scaling`. `register_format` gives it a name.
+
+    Args:
+      element: a format with no scale, or its name.
+      block: a run length, a pair for tiles, "channel" for the whole axis, or None for the tensor.
+      scaling: the rule that fits and stores each block's scale.
+    """
 
     element: Element | str
     block: Block

@@ -36,6 +36,10 @@ class BFP(_SharedExponent):
 
     With e = floor(log2 amax) + 1, values are k * 2^(e - mantissa_bits), |k| < 2^mantissa_bits.
 
+    Args:
+      mantissa_bits: the bits of a magnitude, from 1 to 24. The sign is not counted.
+      block: a run length, a pair for tiles, "channel" for the whole axis, or None for the tensor.
+
     >>> str(BFP(7)), str(BFP(3, block=(16, 16)))
     ('bfp8', 'bfp4-t16x16')
     """
@@ -56,8 +60,12 @@ class BFP(_SharedExponent):
 class HBFP(_SharedExponent):
     """HBFPEmulator's block floating point, with e = ceil(log2(amax + 1e-8)).
 
-    A tensor is viewed as (first axis, all the rest) and cut in `tile` x `tile` squares;
-    `tile=0` gives the whole tensor one exponent. A power of two at a block's top is clipped.
+    A tensor is viewed as (first axis, all the rest) and cut in `tile` x `tile` squares. A power of
+    two at a block's top is clipped.
+
+    Args:
+      mantissa_bits: the bits of a magnitude, from 1 to 24. The sign is not counted.
+      tile: the side of a square. With 0, the whole tensor has one exponent.
     """
 
     mantissa_bits: int
@@ -80,7 +88,10 @@ class HBFP(_SharedExponent):
 class MX(SizedByElement):
     """OCP microscaling: saturating elements under a power-of-two scale.
 
-    The standard's `scale_rule`, "floor", can clip a block's largest value; "ceil" never does.
+    Args:
+      element: a format with no scale, or its name.
+      block: a run length, a pair for tiles, "channel" for the whole axis, or None for the tensor.
+      scale_rule: the standard's, "floor", can clip a block's largest value; "ceil" never does.
 
     >>> str(MX("fp4_e2m1", scale_rule="ceil"))
     'mxfp4-ceil'

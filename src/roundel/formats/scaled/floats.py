@@ -15,11 +15,13 @@ from roundel.formats.scalings.two_level import TwoLevelScaling
 class NVFP4(SizedByElement):
     """NVIDIA's 4-bit format: E2M1 elements, E4M3 block scales and a float32 tensor scale.
 
-    Block scales stop at 2^-6, as in torchao. With `subnormal_scales` they go on down to 2^-9 and
-    then to zero, as in Transformer Engine.
-
-    A block's amax is aimed at the element `target`, and the largest block's scale at `ceiling`.
-    Stochastic rounding never clips under a target of 6 * 16 / 17.
+    Args:
+      block: a run length, a pair for tiles, "channel" for the whole axis, or None for the tensor.
+      subnormal_scales: if false, block scales stop at 2^-6, as in torchao. If true, they go on down
+        to 2^-9 and then to zero, as in Transformer Engine.
+      target: the element that a block's amax is aimed at. Stochastic rounding never clips under a
+        target of 6 * 16 / 17.
+      ceiling: the E4M3 value that the largest block's scale is aimed at.
 
     >>> str(NVFP4(subnormal_scales=True, target=5.5, ceiling=256))
     'nvfp4-subscales-target5.5-ceiling256'

@@ -19,14 +19,17 @@ RoundTo: TypeAlias = Callable[[Array, Element], Array]
 
 
 class Scales(NamedTuple):
-    """A scaled array's scales, as they are stored."""
+    """A scaled array's scales, as they are stored.
+
+    Args:
+      block: one entry a block, of any dtype: a float, a code, or a word or a row of several fields.
+      zero_point: for each block, the element that stands for zero, on a grid of even steps.
+      tensor: a float32 scalar that multiplies every block's scale.
+    """
 
     block: Array
-    """One entry a block, of any dtype: a float, a code, or a word or a row of several fields."""
     zero_point: Array | None = None
-    """One a block: the element that stands for zero, on a grid of even steps."""
     tensor: Array | None = None
-    """A float32 scalar that multiplies every block's scale."""
 
 
 class Blocks(Protocol):

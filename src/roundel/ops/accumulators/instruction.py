@@ -33,8 +33,14 @@ def multiply_add(
 ) -> Float[Array, "*batch m n"]:
     """a @ b + c in float32, with the sums starting from `c`, as in a matrix instruction.
 
-    `a` and `b` are first rounded to `format`, an element type or a pair of them, which by default
-    is their dtype. `c` is rounded to the accumulator's format, or starts its promoted total.
+    Args:
+      a, b: the matrices to multiply.
+      c: where each sum starts. It is rounded to the accumulator's format, or starts its promoted
+        total.
+      accumulator: an `Accumulator`, or its name.
+      format: the element type that `a` and `b` are first rounded to, or a pair of them. By default
+        it is their dtype.
+      key: a JAX random key, which stochastic rounding needs.
 
     >>> a = jnp.full((1, 4), 2.0**-12, jnp.float16)
     >>> [multiply_add(a, a.T, 1.0, accumulator=unit).item() - 1 for unit in ("v100", "h100")]

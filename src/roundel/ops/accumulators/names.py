@@ -30,6 +30,9 @@ class _Part:
 def parse_accumulator(name: str) -> Accumulator:
     """The accumulator with this name, in any letter case. `str` gives the name back.
 
+    Args:
+      name: a unit or a format, and then options after hyphens. docs/accumulators.md lists them.
+
     >>> parse_accumulator("H100-promote128") == Accumulator("h100", promote=128)
     True
     >>> str(parse_accumulator("int24-wrap-products=fixed16.0-down"))

@@ -8,12 +8,16 @@ from typing import Any
 
 import jax
 import numpy as np
+import transformers
 
 from roundel.arrays.qarray import QArray, is_qarray
 from roundel.arrays.quantize import QuantizerLike
 from roundel.arrays.recovery import encode_exactly
 from roundel.arrays.stored_grids import grids_of
 from roundel.export.compressed_tensors_reading import ambiguous_scales
+from roundel.export.gguf_mixes import mix_name
+from roundel.export.layers import input_groups
+from roundel.export.schemes import Activations
 from roundel.export.widening import for_gguf
 from roundel.formats.base import Format
 from roundel.formats.names import as_format
@@ -23,7 +27,7 @@ from roundel.runs.progress import Progress
 from roundel.runs.report import peak_memory_gib, write_report
 from roundel.runs.workspace import Workspace
 from torch_bridge.mismatches import raise_mismatches
-from torch_bridge.pretrained.exports import DEFAULT_FORMAT, Exports
+from torch_bridge.pretrained.exports import DEFAULT_EXPORT, DEFAULT_FORMAT, Exports
 from torch_bridge.pretrained.files import ModelFiles
 from torch_bridge.pretrained.result_files import ResultFiles, find_result, narrowed
 from torch_bridge.pretrained.results import Editable
@@ -99,7 +103,9 @@ def export_again(
         return stored
 
     workspace = Workspace(arguments["out"], arguments["overwrite"])
-    exports = Exports(arguments["export"] or "compressed-tensors")
+    is_for_gguf = mix_name(as_rules(arguments["format"]).pairs[-1][1]) is not None
+    export = arguments["export"]
+    exports = Exports("gguf" if is_for_gguf and export is DEFAULT_EXPORT else export)
     return _Export(exports, workspace, Progress(arguments["quiet"]), arguments["restart"]).run(
         files, checked
     )
@@ -127,6 +133,9 @@ class _Export:
                 files.fetch(progress.note)
                 own_dtype = source.config["dtype"]
                 weights = self._held(source, change(source, source.quantized()))
+                activations = self._activations(source, weights)
+                for note in self.exports.check(source, weights, activations):
+                    progress.note(note)
                 original = {
                     "model": before.get("model", files.name),
                     "model_sha256": before.get("model_sha256") or files.digest(),
@@ -141,7 +150,9 @@ class _Export:
             progress.step(f"Writing {workspace.out}")
             with workspace.publishing() as folder:
                 with workspace.watch("exporting"):
-                    written = self.exports.write(folder, source, weights, progress.note)
+                    written = self.exports.write(
+                        folder, source, weights, progress.note, activations=activations
+                    )
                 size = sum(weight.size for weight in weights.values())
                 report = {
                     **original,
@@ -158,7 +169,7 @@ class _Export:
                 return write_report(folder, report)
 
     def _held(self, source: Editable, weights: dict[str, QArray]) -> dict[str, QArray]:
-        """The same values in formats that the exports hold, once those have been checked."""
+        """The same values, in formats that the exports hold."""
         if not weights:
             raise ValueError(
                 "No weight is quantized. Give QArrays, or the format that the weights were trained "
@@ -181,9 +192,40 @@ class _Export:
                 self.progress.note(
                     f"{weight.format} is stored as {held[name].format}, with the same values."
                 )
-        for note in self.exports.check(source, held):
-            self.progress.note(note)
+        if "compressed-tensors" in self.exports.writers:
+            held = {name: _along_inputs(source, name, weight) for name, weight in held.items()}
         return held
+
+    def _activations(self, source: Editable, weights: Mapping[str, QArray]) -> Activations:
+        """Those that the result has rounded, for the export that can hold them."""
+        quantization = getattr(source.files, "quantization", None) or {}
+        groups = quantization.get("config_groups", {}).values()
+        if quantization.get("kv_cache_scheme") or any(x.get("input_activations") for x in groups):
+            for name in self.exports.writers.keys() - {"compressed-tensors"}:
+                self.progress.note(
+                    f"The {name} export holds the weights alone: its activations stay in floats."
+                )
+        if "compressed-tensors" not in self.exports.writers:
+            return Activations()
+        found, saved = source.activations(), {source.saved_names[name] for name in weights}
+        return found._replace(inputs={n: kind for n, kind in found.inputs.items() if n in saved})
+
+
+def _along_inputs(source: Editable, name: str, weight: QArray) -> QArray:
+    """The export takes a layer's class from the axis of its groups, so they must be its inputs."""
+    block = getattr(weight.format, "block", None)
+    if weight.ndim != 2 or block is None:
+        return weight
+    layer = source.model.get_submodule(name.rpartition(".")[0])
+    inputs = 0 if isinstance(layer, transformers.Conv1D) else 1
+    if input_groups(weight)[0] == inputs:
+        return weight
+    if isinstance(block, tuple) and block[0] == block[1]:  # Square tiles are the same either way.
+        return dataclasses.replace(weight, axis=(1 - inputs, inputs))
+    raise ValueError(
+        f"{name} has its groups along its outputs, which compressed-tensors cannot hold. Train it "
+        f"with roundel.Quantizer(format, axis={inputs}), or choose the dequantized export."
+    )
 
 
 def _updated(

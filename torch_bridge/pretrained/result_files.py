@@ -9,9 +9,9 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from roundel.arrays.qarray import QArray
+from roundel.arrays.qarray import QArray, decode
 from roundel.export import compressed_tensors_reading, gguf_reading
-from roundel.export.layers import dtype_of
+from roundel.export.layers import dtype_of, is_embedding, is_head
 from roundel.runs.report import REPORT, read_report
 from torch_bridge.pretrained.files import ModelFiles
 from torch_bridge.tensors import numpy_dtype, to_numpy, to_torch
@@ -45,6 +45,10 @@ class ResultFiles(ModelFiles):
         tensors = {key: to_numpy(tensor) for key, tensor in self._stored.items()}
         if self.form == "dequantized":
             return tensors
+        scaled = [key.removesuffix("_scale") for key in tensors if key.endswith("_scale")]
+        if self.raw_config.get("tie_word_embeddings", True) and any(map(is_embedding, scaled)):
+            # A tied head has copies of the embedding's tensors, which the export makes again.
+            tensors = {key: x for key, x in tensors.items() if not key.startswith("lm_head.weight")}
         known = self.report.get("tensor_scales") or ()
         try:
             return compressed_tensors_reading.read(tensors, self.quantization, known)
@@ -63,6 +67,8 @@ class ResultFiles(ModelFiles):
 
     def tensor(self, key: str) -> torch.Tensor:
         stored, dtype = self.stored[key], getattr(torch, dtype_of(self.raw_config))
+        if isinstance(stored, QArray) and is_head(key):  # It may be compared with the embedding.
+            return to_torch(decode(stored)).to(dtype)
         if isinstance(stored, QArray):
             return torch.empty(stored.shape, dtype=dtype, device="meta")
         if self.form != "gguf":

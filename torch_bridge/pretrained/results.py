@@ -12,9 +12,12 @@ import torch
 from roundel.arrays.blocking import Blocking
 from roundel.arrays.qarray import QArray, decode, is_qarray
 from roundel.arrays.recovery import recovered
+from roundel.export.compressed_activations import read_activations
+from roundel.export.compressed_layers import is_nvfp4
 from roundel.export.layout import Cut
+from roundel.export.schemes import Activations
 from roundel.formats.base import Format
-from roundel.formats.names import as_format
+from roundel.formats.names import UnknownFormatError, as_format
 from roundel.formats.scaled import Int
 from torch_bridge.pretrained.files import ModelFiles
 from torch_bridge.pretrained.result_files import ResultFiles, find_result
@@ -93,6 +96,24 @@ class Editable(Source):
                 weights[name] = _as_reported(jax.device_get(found), formats.get(name))
         return weights
 
+    def activations(self) -> Activations:
+        """What the checkpoint has a server round, by the checkpoint's names for whole stacks."""
+        files = self.files
+        if not isinstance(files, ResultFiles) or files.form != "compressed-tensors":
+            return Activations()
+        try:
+            found, _ = read_activations(files.quantization, files.stored, self.layout)
+        except ValueError as error:
+            raise ValueError(
+                f"The activations of {files.place} cannot be written again. {error} Choose "
+                "--export gguf or dequantized, which hold the weights alone."
+            ) from None
+        stacks = {key: stack for stack, cuts in self.layout.experts.items() for key in cuts}
+        return found._replace(
+            inputs={stacks.get(name, name): kind for name, kind in found.inputs.items()},
+            scales={stacks.get(name, name): scale for name, scale in found.scales.items()},
+        )
+
     def _recovered(self, name: str, format: Format) -> QArray:
         if name not in self.saved_names:
             raise ValueError(f"{self.files.name} has no {name}, which its roundel.json names.")
@@ -115,11 +136,21 @@ def _reported_formats(files: ResultFiles) -> dict[str, Format]:
     layers = files.report.get("layers", {})
     if not isinstance(layers, Mapping) or not all(isinstance(x, str) for x in layers.values()):
         raise ValueError(f"The roundel.json of {files.place} is damaged. Restore it, or remove it.")
-    return {name: as_format(format) for name, format in layers.items()}
+    formats = {}
+    for name, spelled in layers.items():
+        try:
+            formats[name] = as_format(spelled)
+        except UnknownFormatError:  # Such as one that was registered for the run.
+            if files.form == "dequantized":  # The others tell their formats themselves.
+                raise
+    return formats
 
 
 def _as_reported(array: QArray, reported: Format | None) -> QArray:
-    """No export tells that a format leaves out the lowest code, which training must then do too."""
+    """What no export tells: how NVFP4's scales were fitted, or that the lowest code is not used."""
+    if reported and is_nvfp4(reported) and is_nvfp4(array.format):
+        is_tiled = getattr(reported, "block", None) != 16  # Each row has its own scale by now.
+        return array if is_tiled else dataclasses.replace(array, format=reported)
     if not isinstance(reported, Int) or reported.full_range or not isinstance(array.format, Int):
         return array
     is_same = (reported.bits, reported.symmetric) == (array.format.bits, array.format.symmetric)

@@ -76,7 +76,10 @@ def test_the_solver_takes_little_more_than_a_step_for_each_input(shape):
     inputs, outputs = shape
     w, h, g = (jax.ShapeDtypeStruct(s, "float32") for s in (shape, [inputs] * 2, [outputs] * 2))
     solve = jax.make_jaxpr(lambda w, h, g: solved(weight, w, h, g))
-    assert inputs <= sequential_steps(solve(w, h, g).jaxpr) <= 1.35 * inputs
+    # The search for scales takes the same steps at any size.
+    search = jax.make_jaxpr(lambda w: solver.solve(Layer(weight), w, solver.Problem(), "search"))
+    steps = sequential_steps(solve(w, h, g).jaxpr) - sequential_steps(search(w).jaxpr)
+    assert inputs <= steps <= 1.35 * inputs
 
 
 def test_a_layer_undoes_most_of_a_linear_error_in_its_inputs():

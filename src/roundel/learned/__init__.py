@@ -1,1 +1,10 @@
-"""Learned rounding: choosing each weight's code so that a block's output changes least."""
+"""Learned rounding: choosing each weight's code so that a model's output changes least.
+
+A reader who knows GPTQ can start at `feedback`, which is that paper's loop, and go on to:
+
+    the solver    `feedback`, `wavefront` (the same along outputs too), `scale_search`, `solver`
+    statistics    `layers` (any weight as matrices), `taps`, `hessians` (H), `heads`, `probe` (G)
+    the stages    `stages` runs them; `descent` and `fit` tune a block, `distillation` all scales
+    data          `samples`, `streams`, and `paths` through the float and the quantized model
+    entry points  `one_block` and `many_blocks`, after `planning` has checked the `config`
+"""

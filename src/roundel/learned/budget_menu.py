@@ -101,7 +101,7 @@ def _stored_bytes(weight: Weight) -> int:
         return encode(leaf, layer.format, axis=layer.axis)
 
     leaf = jax.ShapeDtypeStruct(weight.shape, jnp.float32)
-    return jax.eval_shape(functools.partial(weight.by_layer, encoded), leaf).nbytes
+    return jax.eval_shape(functools.partial(weight.by_item, encoded), leaf).nbytes
 
 
 def _merged(names: Collection[str], alike: Iterable[Collection[str]]) -> list[tuple[str, ...]]:

@@ -97,8 +97,8 @@ class Fit:
         def first_value(kind: str, name: str) -> Array:
             if kind == "params":
                 return context.params[name].astype(jnp.float32)
-            return weights[name].by_layer(
-                lambda layer, start: layer.initial(kind, start, relaxation), context.starts[name]
+            return weights[name].by_item(
+                lambda item, start: item.initial(kind, start, relaxation), context.starts[name]
             )
 
         variables = [{n: first_value(kind, n) for n in names} for kind, names in self._groups()]
@@ -198,8 +198,8 @@ class Fit:
     def _leaves(self, variables: Any, context: Context, make: Callable[..., Any]) -> dict[str, Any]:
         """The leaves that depend on `variables`, with each weight built by `make`."""
 
-        def of_layer(layer: Weight, start: Start, own: dict[str, Array]) -> Any:
-            return make(layer, layer.moved(start, own), own.get("offsets"))
+        def of_item(item: Weight, start: Start, own: dict[str, Array]) -> Any:
+            return make(item, item.moved(start, own), own.get("offsets"))
 
         by_leaf, leaves = self._by_leaf(variables), {}
         for weight in self.weights:
@@ -207,7 +207,7 @@ class Fit:
             if "params" in own:
                 change = own["params"] - context.params[weight.name]
                 start = start._replace(values=start.values + change)
-            leaves[weight.name] = weight.by_layer(of_layer, start, own)
+            leaves[weight.name] = weight.by_item(of_item, start, own)
         return leaves | {n: v["params"].astype(context.params[n].dtype) for n, v in by_leaf.items()}
 
 
@@ -225,14 +225,8 @@ def _score(
 
     def one(index: Array) -> Array:
         batch = scored.take(index)
-        return _loss(
-            losses,
-            block.in_loop(lambda: block(params, batch, key)),
-            batch,
-            fractions=[],
-            step=steps,
-            steps=steps,
-        )
+        output = block.in_loop(lambda: block(params, batch, key))
+        return _loss(losses, output, batch, fractions=[], step=steps, steps=steps)
 
     return lax.map(one, jnp.arange(scored.size).reshape(-1, size)).mean()
 

@@ -18,29 +18,29 @@ def with_best_scales(
 
     `cost` and `luck` are numbers, or have one for each of the weight's values.
     """
-    format, span = weight.format, start.span
-    if span is None:
+    format, ranges = weight.format, start.ranges
+    if ranges is None:
         return start
-    blocks = ArrayBlocks(weight.blocking, start.values, span.largest)
+    blocks = ArrayBlocks(weight.blocking, start.values, ranges.largest)
     scales = format.scaling.search(start.values, format.element, blocks, cost, luck)
     if scales is not None:
-        return start._replace(span=span.at(format, scales))
+        return start._replace(ranges=ranges.at(format, scales))
 
     def errors(candidate: Start) -> Array:
         _, zero, scale = weight.soft_scales(candidate)
         return cost * expected_errors(format.element, start.values + zero * scale, scale, luck)
 
-    return with_best_spans(weight, start, errors)
+    return _with_best_ranges(weight, start, errors)
 
 
-def with_best_spans(weight: Weight, start: Start, errors: Callable[[Start], Array]) -> Start:
-    """Shrink or stretch each block's span to the least sum of its elements' `errors`."""
-    span, blocking = start.span, weight.blocking
-    if span is None:
+def _with_best_ranges(weight: Weight, start: Start, errors: Callable[[Start], Array]) -> Start:
+    """Shrink or stretch each block's range to the least sum of its elements' `errors`."""
+    ranges, blocking = start.ranges, weight.blocking
+    if ranges is None:
         return start
 
     def error(factor: Array) -> Array:
-        candidate = start._replace(span=span.times(factor, factor))
+        candidate = start._replace(ranges=ranges.times(factor, factor))
         # A product with ones: on a CPU, a sum over each block takes several times as long.
         ones = jnp.ones(blocking.sizes, jnp.float32)
         axes = blocking.inner_axes, tuple(range(ones.ndim))
@@ -49,4 +49,4 @@ def with_best_spans(weight: Weight, start: Start, errors: Callable[[Start], Arra
     # The format's own scale comes first, and so wins a tie.
     factors = jnp.array([1.0, *weight.format.scaling.candidates()], jnp.float32)
     best = factors[jnp.argmin(lax.map(error, factors), 0)]
-    return start._replace(span=span.times(best, best))
+    return start._replace(ranges=ranges.times(best, best))

@@ -22,7 +22,7 @@ _LEAST_FACTOR = 2.0**-6
 BOUNDS = {"scales": (_LEAST_FACTOR, 2.0), "clipping": (_LEAST_FACTOR, 1.0)}
 
 
-class Span(NamedTuple):
+class Ranges(NamedTuple):
     """The range that each block's scale is to cover. The format's rule turns it into a scale."""
 
     below: Array
@@ -31,26 +31,26 @@ class Span(NamedTuple):
     largest: Array
     """The whole weight's largest magnitude, which fixes NVFP4's tensor scale."""
     weight: Array | None = None
-    """The values that the span began with, for a scaling that reads more than their range."""
+    """The values that these were taken from, for a scaling that reads more than their range."""
     found: tuple[Scales, Array] | None = None
     """Scales that a search chose, and the extent at the time. They grow and shrink with it."""
 
     @classmethod
-    def of(cls, format: ScaledFormat, values: Array, blocking: Blocking) -> "Span":
-        below, above = _sides(values, blocking)
+    def of(cls, format: ScaledFormat, values: Array, blocking: Blocking) -> "Ranges":
+        below, above = _ends(values, blocking)
         largest = jnp.max(jnp.maximum(below, above), initial=0)
         if format.scaling.fit_searches:
             return cls(below, above, largest).at(format, fit_scales(format, values, blocking))
         return cls(below, above, largest, None if format.scaling.fits_range else values)
 
-    def at(self, format: ScaledFormat, scales: Scales) -> "Span":
-        """The span that stands for `scales`, in place of those of the format's rule."""
+    def at(self, format: ScaledFormat, scales: Scales) -> "Ranges":
+        """The ranges that stand for `scales`, in place of those of the format's rule."""
         return self._replace(found=(scales, self.extent(format)))
 
-    def times(self, below: Any, above: Any) -> "Span":
+    def times(self, below: Any, above: Any) -> "Ranges":
         return self._replace(below=self.below * below, above=self.above * above)
 
-    def widened(self, format: ScaledFormat, change: Array) -> "Span":
+    def widened(self, format: ScaledFormat, change: Array) -> "Ranges":
         """With `change` added to the extent, in the weight's own units."""
         factor = 1 + change / _nonzero(self.extent(format))
         factor = straight_through(jnp.maximum(factor, _LEAST_FACTOR), factor)
@@ -63,19 +63,19 @@ class Span(NamedTuple):
         return self.below + self.above
 
 
-def fitted(format: ScaledFormat, span: Span, blocking: Blocking) -> Scales:
-    """The scales of blocks whose values cover their span.
+def fitted(format: ScaledFormat, ranges: Ranges, blocking: Blocking) -> Scales:
+    """The scales of blocks whose values cover these ranges.
 
     The tensor's amax is held still: were its scale to move, it would round every block's anew.
     """
-    below, above, largest, weight, found = span = lax.stop_gradient(span)
+    below, above, largest, weight, found = ranges = lax.stop_gradient(ranges)
     if found is not None:
-        return multiplied(format, found[0], _ratio(span.extent(format), found[1]))
+        return multiplied(format, found[0], _ratio(ranges.extent(format), found[1]))
     if weight is not None:
-        ends = zip((below, above), _sides(weight, blocking), strict=True)
+        ends = zip((below, above), _ends(weight, blocking), strict=True)
         down, up = (blocking.expand(_ratio(new, old)) for new, old in ends)
         return fit_scales(format, weight * jnp.where(weight < 0, down, up), blocking, largest)
-    # Blocks that hold just the two ends of their span have the same scales.
+    # Blocks that hold just the two ends of their range have the same scales.
     pairs = jnp.stack([-below.ravel(), above.ravel()], -1)
     scales = fit_scales(format, pairs, Blocking(pairs.shape, ((0,), (1,)), (1, 2)), largest)
     block = scales.block.reshape((*below.shape, *format.scaling.entry_shape))
@@ -90,21 +90,21 @@ def multiplied(format: ScaledFormat, scales: Scales, factor: Array) -> Scales:
 
 
 def differentiable(
-    format: ScaledFormat, span: Span, factor: Array | None, blocking: Blocking
+    format: ScaledFormat, ranges: Ranges, factor: Array | None, blocking: Blocking
 ) -> tuple[Array, Array | float, Array]:
     """For each element: one over its scale, its zero point, and its scale times `factor`.
 
     Each has its stored value, and the derivative that it would have were it not rounded. An
     offset counts as a zero point that is no whole number, and that a change of scale leaves still.
     """
-    stored, extent = fitted(format, span, blocking), span.extent(format)
+    stored, extent = fitted(format, ranges, blocking), ranges.extent(format)
     # An all-zero block has a scale so small that its square, in a derivative, would be zero.
     value = scale_values(format, stored)
     value = jnp.where(jnp.abs(value) < 2.0**-60, 2.0**-60, value)
     scale = straight_through(value, extent * lax.stop_gradient(value / _nonzero(extent)))
     zero, final = None, scale
     if stored.zero_point is not None:
-        zero = straight_through(stored.zero_point.astype(jnp.float32), span.below / scale)
+        zero = straight_through(stored.zero_point.astype(jnp.float32), ranges.below / scale)
     if factor is not None:
         rounded = multiplied(format, stored, lax.stop_gradient(factor))
         final = straight_through(scale_values(format, rounded), scale * factor)
@@ -194,7 +194,7 @@ def _ratio(new: Array, old: Array) -> Array:
     return jnp.where(new == old, 1, new / _nonzero(old))
 
 
-def _sides(values: Array, blocking: Blocking) -> tuple[Array, Array]:
+def _ends(values: Array, blocking: Blocking) -> tuple[Array, Array]:
     """How far each block goes below zero, and how far above."""
     negative, positive = jnp.where(values < 0, values, 0), jnp.where(values < 0, 0, values)
     return block_amax(negative, blocking), block_amax(positive, blocking)

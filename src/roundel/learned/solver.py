@@ -86,19 +86,19 @@ def _solve(
 
     def plain_start(weight: Weight, values: Array) -> Start:
         start = weight.plain_start(values)
-        if start.span is None or largest is None:
+        if start.ranges is None or largest is None:
             return start
-        return start._replace(span=start.span._replace(largest=largest))
+        return start._replace(ranges=start.ranges._replace(largest=largest))
 
     with jax.default_matmul_precision("highest"):
         if problem.misses is not None:
             leaf = _repaired(layer, leaf, problem)
-        start = weight.by_layer(plain_start, leaf)
+        start = weight.by_item(plain_start, leaf)
         if method in ("gptq", "yaqa") and hessian is not None:
             start, failed = _with_feedback(layer, method, start, problem, damping)
         elif method != "nearest":
             start = _with_scales(layer, start, 1.0 if hessian is None else hessian)
-    stored = weight.by_layer(lambda weight, start: weight.encode(start, jnp.round), start)
+    stored = weight.by_item(lambda weight, start: weight.encode(start, jnp.round), start)
     return Solution(start, stored, failed)
 
 
@@ -131,7 +131,7 @@ def _with_feedback(
     def soft_scales(weight: Weight, start: Start) -> list[Array]:
         return [jnp.broadcast_to(x, weight.shape) for x in weight.soft_scales(start)]
 
-    _, zero, scale = weight.by_layer(soft_scales, start)
+    _, zero, scale = weight.by_item(soft_scales, start)
     matrices = [layer.to_matrices(x) for x in (start.values, scale, zero)]
     shifted = layer.each(functools.partial(_shifted, weight), feedback, problem, *matrices)
     shifted = layer.from_matrices(shifted)
@@ -143,7 +143,7 @@ def _with_feedback(
 def _with_scales(layer: Layer, start: Start, *by_input: Array | float) -> Start:
     """`with_best_scales`, for a cost and a luck that are given for each input."""
     by_value = [layer.from_matrices(jnp.asarray(x)[..., None]) for x in by_input]
-    return layer.weight.by_layer(with_best_scales, start, *by_value)
+    return layer.weight.by_item(with_best_scales, start, *by_value)
 
 
 def _costs_and_luck(feedback: Feedback) -> tuple[Array, Array]:

@@ -19,7 +19,7 @@ from roundel.formats.float32 import saturate
 from roundel.formats.scaled import ScaledFormat, element_of
 from roundel.learned import scaling
 from roundel.learned.relaxations import Relaxation
-from roundel.learned.scaling import Span
+from roundel.learned.scaling import Ranges
 from roundel.learned.straight import straight_through
 from roundel.rounding import Rounding
 
@@ -30,7 +30,7 @@ class Start(NamedTuple):
     """Values that are ready to be rounded. Without scales, the other fields are None."""
 
     values: Array
-    span: Span | None = None
+    ranges: Ranges | None = None
     factor: Array | None = None
     """What multiplies each block's scale once its codes are chosen."""
 
@@ -47,11 +47,11 @@ class Weight:
     contracted: tuple[int, ...] | None
     """The axes that its products sum over, if it has products and they agree."""
     stacked: int = 0
-    """How many leading axes count layers or experts that `by_layer` is to keep apart."""
+    """How many leading axes count layers or experts that `by_item` is to keep apart."""
 
     @property
-    def layer(self) -> "Weight":
-        """One layer of the stack, as a weight of its own."""
+    def item(self) -> "Weight":
+        """One layer or expert of the stack, as a weight of its own."""
         if not self.stacked:
             return self
         axis, contracted = (
@@ -61,9 +61,9 @@ class Weight:
         shape = self.shape[self.stacked :]
         return dataclasses.replace(self, shape=shape, axis=axis, contracted=contracted, stacked=0)
 
-    def by_layer(self, function: Callable[..., Result], *arguments: object) -> Result:
-        """`function(self.layer, *arguments)` for each layer, with that layer of every argument."""
-        mapped: Callable[..., Result] = functools.partial(function, self.layer)
+    def by_item(self, function: Callable[..., Result], *arguments: object) -> Result:
+        """`function(self.item, *arguments)` for each item, with that item of every argument."""
+        mapped: Callable[..., Result] = functools.partial(function, self.item)
         for _ in range(self.stacked):
             mapped = jax.vmap(mapped)
         return mapped(*arguments)
@@ -86,7 +86,7 @@ class Weight:
         values = lax.optimization_barrier(leaf.astype(jnp.float32))
         if not self.has_scales:
             return Start(values)
-        return Start(values, Span.of(self.format, values, self.blocking))
+        return Start(values, Ranges.of(self.format, values, self.blocking))
 
     def initial(self, kind: str, start: Start, relaxation: Relaxation) -> Array:
         """The first value of one kind of variable."""
@@ -100,17 +100,17 @@ class Weight:
 
     def moved(self, start: Start, variables: Mapping[str, Array]) -> Start:
         """`start` with the variables that act on its scales."""
-        span = start.span
-        if span is not None and "ranges" in variables:
-            span = span.widened(self.format, variables["ranges"])
-        if span is not None and "clipping" in variables:
-            span = span.times(*variables["clipping"])
-        return Start(start.values, span, variables.get("scales"))
+        ranges = start.ranges
+        if ranges is not None and "ranges" in variables:
+            ranges = ranges.widened(self.format, variables["ranges"])
+        if ranges is not None and "clipping" in variables:
+            ranges = ranges.times(*variables["clipping"])
+        return Start(start.values, ranges, variables.get("scales"))
 
     def fitted_scales(self, start: Start) -> Scales | None:
         """The scales under which the codes are chosen."""
-        span = start.span
-        return None if span is None else scaling.fitted(self.format, span, self.blocking)
+        ranges = start.ranges
+        return None if ranges is None else scaling.fitted(self.format, ranges, self.blocking)
 
     def encode(self, start: Start, rounding: Rounding) -> QArray:
         """The weight as it is stored."""
@@ -143,9 +143,9 @@ class Weight:
 
     def soft_scales(self, start: Start) -> tuple[Any, ...]:
         """For each element: what takes it to the grid's units, its zero point, and its scale."""
-        if start.span is None:
+        if start.ranges is None:
             return 1.0, 0.0, 1.0
-        return scaling.differentiable(self.format, start.span, start.factor, self.blocking)
+        return scaling.differentiable(self.format, start.ranges, start.factor, self.blocking)
 
     def rounded(self, values: Array, scale: Array, zero: Array) -> Array:
         """What nearest rounding makes of `values`, given each one's scale and zero point."""

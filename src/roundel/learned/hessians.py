@@ -101,6 +101,7 @@ def closing_sums(
 
     def misses(output: PyTree) -> list[Array]:
         # The layer's output is added straight to the block's, so this reaches it unchanged.
-        return [target - y for y in floats(output)]
+        # A row of zeros would be taken for padding, as all would be where nothing is missed yet.
+        return [jnp.where(target == y, jnp.finfo(y.dtype).tiny, target - y) for y in floats(output)]
 
     return tapped(block, [layer], measure, params, batch, misses, precision=precision, key=key).sums

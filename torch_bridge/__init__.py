@@ -15,6 +15,8 @@ from torch_bridge.optimizers_description import describe_optimizer
 from torch_bridge.parity.compare import compare
 from torch_bridge.parity.report import ParityReport
 from torch_bridge.parity.training import compare_training
+from torch_bridge.quantized.files import load_quantized
+from torch_bridge.quantized.module import QuantizedModule, quantize_module
 from torch_bridge.tensors import to_jax, to_torch
 from torch_bridge.weights.files import read_state_dict, write_state_dict
 from torch_bridge.weights.transfer import weights_to_flax, weights_to_torch
@@ -41,12 +43,15 @@ def __getattr__(name: str) -> Any:
 
 __all__ = [
     "ParityReport",
+    "QuantizedModule",
     "compare",
     "compare_training",
     "describe_optimizer",
+    "load_quantized",
     "module_to_jax",
     "optimizer_from_optax",
     "optimizer_to_optax",
+    "quantize_module",
     "read_state_dict",
     "reference",
     "to_jax",

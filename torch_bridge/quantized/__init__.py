@@ -1,0 +1,1 @@
+"""Any torch module, quantized by learned rounding, and its packed file."""

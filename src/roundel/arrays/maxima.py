@@ -38,8 +38,8 @@ def block_range(x: Array, blocking: Blocking) -> tuple[Array, Array]:
     halves = jnp.where((x < 0) == (lax.iota(jnp.int32, 2) == 1)[:, None], x, 0)
     *outer, width = blocking.sizes
     axes = tuple((axis,) for axis in range(halves.ndim))
-    reach = block_amax(halves, Blocking(halves.shape, axes, (*outer, 1, width)))
-    return reach[..., 0, :], reach[..., 1, :]
+    ranges = block_amax(halves, Blocking(halves.shape, axes, (*outer, 1, width)))
+    return ranges[..., 0, :], ranges[..., 1, :]
 
 
 def block_extreme(x: Array, blocking: Blocking) -> Array:

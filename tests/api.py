@@ -53,7 +53,8 @@ INTRODUCTION = """# API reference
 
 `make api` writes this page from the code. Each name links to its source, and `help(name)` gives its
 whole docstring. Whatever is not listed here may change. Names in parentheses are results, which are
-read but not imported. `roundel --help` lists the commands."""
+read but not imported. `roundel --help` lists the commands, and the
+[glossary](glossary.md) has the terms."""
 
 
 def public():
@@ -183,6 +184,40 @@ def summary(value):
     return "" if re.match(r"\w+\(", text) else " ".join(text.split())
 
 
+def section(value, titles):
+    """The text under a heading of the value's docstring, such as "Args:", or "" for none."""
+    text = inspect.cleandoc(value.__doc__ or "")
+    found = re.search(rf"^(?:{titles}):\n((?:  .*\n?)+)", text, re.MULTILINE)
+    return found[1] if found else ""
+
+
+def descriptions(value):
+    """Each line of "Args:" or "Attributes:", as the names that it is about and what it says."""
+    lines = re.split(r"^  (?=\S)", section(value, "Args|Attributes"), flags=re.MULTILINE)[1:]
+    pairs = [" ".join(line.split()).partition(":")[::2] for line in lines]
+    return [(names.split(", "), text.strip()) for names, text in pairs]
+
+
+def misdescribed(value):
+    """The arguments that have no description, and the described names that are no argument."""
+    arguments = {word.partition("=")[0] for word in parameters(value)}
+    described = {name for names, text in descriptions(value) if text for name in names}
+    return sorted((arguments ^ described) - {"*", "*args", "**kwargs"})
+
+
+def table(value, heading):
+    rows = [
+        "| " + ", ".join(f"`{name}`" for name in names) + " | " + text.replace("|", r"\|") + " |"
+        for names, text in descriptions(value)
+    ]
+    return "\n".join([f"| {heading} | description |", "|---|---|", *rows]) if rows else ""
+
+
+def returns(value):
+    text = " ".join(section(value, "Returns").split())
+    return text and f"**Returns:** {text}"
+
+
 def call(name, value):
     words = parameters(value)
     return f"`{name}`" if words is None else f"`{name}({', '.join(words)})`"
@@ -193,13 +228,16 @@ def entry(name, value):
     short = name.rpartition(".")[2]
     is_result = name.endswith(")")
     own = {each: member for each, member in members(value).items() if each not in PLUMBING}
+    described = {name for names, _ in descriptions(value) for name in names}
     listed = [f"- {call(f'.{each}', m)}: {summary(m)}" for each, m in own.items() if summary(m)]
-    others = [f"`.{field}`" for field in fields(value) if is_result]
+    others = [f"`.{field}`" for field in fields(value) if is_result and field not in described]
     others += [call(f".{each}", member) for each, member in own.items() if not summary(member)]
     parts = [
         f"### [{short if is_result else name}](../{source})",
         "" if is_result else call(short, value),
         summary(value),
+        table(value, "field" if is_result else "argument"),
+        returns(value),
         "\n".join([*listed, f"- {', '.join(others)}"] if others else listed),
     ]
     return "\n\n".join(filter(None, parts))

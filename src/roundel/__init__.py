@@ -6,6 +6,9 @@ from roundel.arrays.qarray import QArray, decode, encode
 from roundel.arrays.quantize import Quantizer, quantize
 from roundel.arrays.recovery import encode_exactly
 from roundel.arrays.stored_grids import grids_of
+from roundel.budget.allocation import Allocation
+from roundel.budget.any_model import choose_block_formats, choose_formats
+from roundel.budget.files import load_rules
 from roundel.formats.base import Format
 from roundel.formats.elements import Element, FixedPoint, Float
 from roundel.formats.elements.codebook import Codebook
@@ -63,6 +66,7 @@ __all__ = [
     "NVFP4",
     "P3109",
     "Accumulator",
+    "Allocation",
     "Block",
     "BlockScaled",
     "Codebook",
@@ -98,6 +102,8 @@ __all__ = [
     "bfp_shadow",
     "buffer_sharding",
     "cayley_sgd",
+    "choose_block_formats",
+    "choose_formats",
     "clip_grad_norm",
     "conv_general_dilated",
     "decode",
@@ -117,6 +123,7 @@ __all__ = [
     "learn_rotation",
     "learn_rounding",
     "load",
+    "load_rules",
     "multiply_add",
     "narrow_params",
     "nearest",

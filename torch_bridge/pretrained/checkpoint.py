@@ -91,6 +91,10 @@ class Checkpoint:
         key = next(iter(self._apart[name])) if name in self._apart else self._keys[name]
         return self._files.tensor(key).dtype
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        """Likewise."""
+        return tuple(self._shapes[name] if name in self._apart else self.tensor(name).shape)
+
     def check_shapes(self) -> None:
         """Refuse tensors that are missing, or that have other shapes than the model's."""
         expected, keys = {}, {}

@@ -3,16 +3,17 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from roundel.budget.files import SKIP
+from roundel.budget.limits import Limit
 from roundel.export.gguf_mixes import FLOAT_FILES, Mix, mix_name
 from roundel.export.layers import Layer
 from roundel.rules import Pattern, Rules, as_rules
+from torch_bridge.pretrained.budget import Budget
+from torch_bridge.pretrained.budget_menu import parse_offer
 from torch_bridge.pretrained.exports import DEFAULT_EXPORT, Exports
 from torch_bridge.pretrained.serving import Serving
 from torch_bridge.pretrained.source import Source
 from torch_bridge.pretrained.sparing import spare_small_layers
-
-SKIP = ("skip", "none")
-"""As the format of the embedding or the head, these leave it in floats."""
 
 
 class Choice:
@@ -22,6 +23,7 @@ class Choice:
       exports: what is to be written.
       serving: the activations that are quantized too.
       rules: as they were given, and after `settle`, as the solver takes them.
+      budget: after `settle`, what chooses the formats under a size or a number of bits.
       notes: where the output will not be what was asked for.
     """
 
@@ -34,18 +36,28 @@ class Choice:
         head: Any,
         scheme: str | None,
         kv_cache: str | None,
+        size: int | str | None = None,
+        bits: float | None = None,
     ) -> None:
         *own, (last, for_the_rest) = as_rules(format).pairs
         self._mix = mix_name(for_the_rest) if last == "*" else None
         self.exports = Exports("gguf" if self._mix and export is DEFAULT_EXPORT else export)
         if self._mix in FLOAT_FILES and "gguf" not in self.exports.writers:
             self._mix = None  # It is a format too, which the dequantized export holds.
+        self._limit = None if size is None and bits is None else Limit.of(size, bits)
+        self.budget: Budget | None = None
+        if self._limit and (self._mix or scheme is not None):
+            raise ValueError(
+                f"{self._mix or scheme} gives each layer its format, as a budget does. Keep one of "
+                "the two. For a GGUF file under a budget, give --export gguf."
+            )
+        parse = parse_offer if self._limit else self.exports.parse
         rest = (last, None if self._mix else for_the_rest)
         self.serving = Serving(Rules([*own, rest]), scheme, kv_cache, self.exports.writers)
-        self.rules = self.serving.rules.map(self.exports.parse)
+        self.rules = self.serving.rules.map(parse)
         self.notes = list(self.serving.notes)
         self._ends = {
-            end: None if str(given).lower() in SKIP else self.exports.parse(given)
+            end: None if str(given).lower() in SKIP else parse(given)
             for end, given in (("embedding", embedding), ("head", head))
             if given is not None
         }
@@ -56,6 +68,11 @@ class Choice:
         formats = [*self._ends.values(), *(format for _, format in self.rules.pairs)]
         return self._mix in FLOAT_FILES and all(format is None for format in formats)
 
+    @property
+    def needs_text(self) -> bool:
+        """Whether even nearest rounding needs calibration text."""
+        return self._limit is not None or self.serving.needs_text
+
     def settle(self, source: Source, calibrated: bool) -> None:
         """Fit the rules to a model, and refuse what the exports cannot hold. No weight is read."""
         rules = Rules([*self._rules_for_ends(source), *self.rules.pairs])
@@ -65,6 +82,9 @@ class Choice:
             self.exports.mix, rules = mix, mix.rules
             self.notes += mix.notes
         rules, spared = spare_small_layers(source, rules)
+        if self._limit:
+            self.budget = Budget(self._limit, source, self.exports, rules)
+            rules, self.notes = self.budget.rules, self.notes + self.budget.notes
         dtype = source.config["dtype"]
         self.rules = rules.map(lambda format: self.exports.adapt(format, dtype))
         self.exports.check_early(source, self.rules)
@@ -73,7 +93,11 @@ class Choice:
     def check(self, source: Source, layers: Mapping[str, Layer]) -> None:
         """Refuse layers, as the solver has planned them, that cannot be served or written."""
         self.serving.plan(source, layers)
-        self.notes += self.exports.check(source, layers, self.serving.activations)
+        notes = self.exports.check(source, layers, self.serving.activations)
+        if self.budget and not self.budget.is_spent:
+            self.budget.count_in(self.serving.activations)
+        else:
+            self.notes += notes
 
     def _rules_for_ends(self, source: Source) -> list[tuple[Pattern, Any]]:
         names, ends = end_names(source), dict(self._ends)

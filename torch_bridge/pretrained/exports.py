@@ -102,6 +102,15 @@ class Exports:
         origin = _origin(source, activations)
         return [note for writer in self.writers.values() for note in writer.check(*given, origin)]
 
+    def file_bytes(
+        self, source: Source, layers: Mapping[str, Any], activations: Activations
+    ) -> int:
+        """The most that a packed export will take, with these layers quantized."""
+        given = _by_saved_name(source, layers), source.saved_shapes, source.config
+        rest = source.files.tokenizer, _origin(source, activations)
+        packed = (writer for name, writer in self.writers.items() if name != "dequantized")
+        return max(writer.file_bytes(*given, *rest) for writer in packed)
+
     def write(
         self,
         folder: Path,

@@ -66,7 +66,7 @@ class Needs:
             stages.append(self._converting())
         if self._solves:
             stages += [_PROGRAMS + held for held in (self._probing(), self._solving(), whole_model)]
-        if self.text.calibration is None and (self._solves or self.choice.serving.needs_text):
+        if self.text.calibration is None and (self._solves or self.choice.needs_text):
             stages.append(writing.needed_bytes(self.source, self.text.count, self.text.seq_len))
         return round(_LIBRARIES + max(stages))
 

@@ -52,6 +52,8 @@ def quantize_pretrained(
     head: Any = None,
     scheme: str | None = None,
     kv_cache: str | None = None,
+    size: int | str | None = None,
+    bits: float | None = None,
 ) -> dict[str, Any]:
     """Quantize the linear layers in a Hugging Face decoder's blocks, and write a checkpoint.
 
@@ -80,6 +82,9 @@ def quantize_pretrained(
       head: likewise. If the two are tied, either argument is for both.
       scheme: in place of `format`, weights and activations as servers run them, such as "w8a8".
       kv_cache: "fp8" stores scales for a quantized cache of keys and values.
+      size: the most that the weights' files may take, in bytes or as a text such as "92MB". Each
+        tensor then gets the format that serves best, unless a rule gives it one.
+      bits: in place of `size`, the most bits that a quantized weight may take on average.
 
     Returns:
       The report that is also written to `OUT/roundel.json`.
@@ -87,7 +92,14 @@ def quantize_pretrained(
     arguments = dict(locals())
     tuning = Settings.from_dict({**Settings.preset(preset).to_dict(), **(settings or {})})
     choice = Choice(
-        format, export, embedding=embedding, head=head, scheme=scheme, kv_cache=kv_cache
+        format,
+        export,
+        embedding=embedding,
+        head=head,
+        scheme=scheme,
+        kv_cache=kv_cache,
+        size=size,
+        bits=bits,
     )
     text = Text(calibration, column, encoding, samples, seq_len)
     if choice.is_float_file and (calibration is not None or tuning != Settings()):
@@ -110,6 +122,7 @@ def quantize_pretrained(
         run.state_needs(source, model)
         run.begin(source, layers, given, restart)
         windows = run.write_text(source) if given is None else given
+        run.spend_budget(source, model, windows)
         result = run.solve(model, windows)
         return run.publish(source, result, windows)
 
@@ -170,14 +183,14 @@ class _Run:
         self, source: Source, layers: Mapping[str, Layer], given: np.ndarray | None, restart: bool
     ) -> None:
         """Take up the stored work, if all that decides the result is as it was."""
-        devices = jax.local_devices()
+        devices, budget = jax.local_devices(), self.choice.budget
         identity = {
             "model_sha256": self.report["model_sha256"],
             **self.text.identity(given),
             "settings": self.tuning.on_these_devices().to_dict(),
             "versions": _versions(),
             "devices": f"{len(devices)} x {devices[0].device_kind}",
-            "layers": {key.replace("/", "."): str(layer.format) for key, layer in layers.items()},
+            **({"budget": budget.describe()} if budget else {"layers": _format_names(layers)}),
             **self.choice.serving.describe(),
         }
         resumed = self.workspace.begin(identity, restart, self.progress.note)
@@ -187,12 +200,30 @@ class _Run:
 
     def write_text(self, source: Source) -> np.ndarray | None:
         """Windows that the model writes, if the run needs any."""
-        if not (self.tuning.needs_data or self.choice.serving.needs_text):
+        if not (self.tuning.needs_data or self.choice.needs_text):
             return None
         count, length, seed = self.text.count, self.text.seq_len, self.tuning.seed
         with self.workspace.watch("calibration"):
             store = self.workspace.store("text")
             return write_windows(source, count, length, seed, store, self.progress)
+
+    def spend_budget(
+        self, source: Source, model: LanguageModel, windows: np.ndarray | None
+    ) -> None:
+        """Choose each layer's format, if that is left to a budget."""
+        if (budget := self.choice.budget) is None:
+            return
+        assert windows is not None
+        with self.workspace.watch("choosing"):
+            tokens, store = windows[: self.text.samples], self.workspace.store("tuning")
+            budget.spend(model, tokens, self.tuning, store, self.progress)
+            self.choice.rules = budget.rules
+            layers = plan(model, self.text.seq_len, self.choice.rules)
+            self.choice.check(source, layers)
+        self.report["layers"] = _format_names(layers)
+        self.report["budget"] = budget.describe() | {"estimated_kl": budget.allocation.cost}
+        for note in self.choice.notes:
+            self.progress.note(note)
 
     def solve(self, model: LanguageModel, windows: np.ndarray | None) -> Quantized:
         tokens, held_out = self.text.split(windows, self.progress.note)
@@ -226,6 +257,8 @@ class _Run:
                     self.progress.note,
                     activations=self.choice.serving.activations,
                 )
+                if self.choice.budget:
+                    self.choice.budget.write(folder)
                 if result.errors:
                     write_errors(folder, result.errors, report["held_out_windows"] > 0)
             report.update(
@@ -245,6 +278,10 @@ def _about_unused(source: Source) -> list[str]:
         return []
     some = ", ".join(source.unused[:3]) + " and more" * (len(source.unused) > 3)
     return [f"The output leaves out tensors that the model does not use: {some}."]
+
+
+def _format_names(layers: Mapping[str, Layer]) -> dict[str, str]:
+    return {key.replace("/", "."): str(layer.format) for key, layer in layers.items()}
 
 
 def _bits_per_weight(weights: Mapping[str, QArray]) -> float | None:

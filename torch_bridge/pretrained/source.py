@@ -1,17 +1,20 @@
 """A decoder whose weights stay in their files until they are needed."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import accelerate
+import jax
 import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
 from torch_bridge.pretrained.checkpoint import Checkpoint
 from torch_bridge.pretrained.files import ModelFiles, why_not_causal
+from torch_bridge.tensors import to_numpy
 
 _PREDICT_TOKENS = {
     *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values(),
@@ -84,6 +87,15 @@ class Source:
         """
         named = self.model.get_submodule(prefix).named_parameters(prefix, remove_duplicate=False)
         return [name for name, _ in named if self._is_for_text(name)]
+
+    @functools.cached_property
+    def saved_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """The shape and the dtype of each tensor, by the name that it is written under."""
+        shapes = {}
+        for name, saved in self.saved_names.items():
+            dtype = to_numpy(torch.empty(1, dtype=self._checkpoint.dtype(name))).dtype
+            shapes[saved] = jax.ShapeDtypeStruct(self._checkpoint.shape(name), dtype)
+        return shapes
 
     @property
     def dtype(self) -> torch.dtype:

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from roundel.budget.files import SKIP, with_rules_file
 from roundel.cli.pretrained import TEXT_HELP, TrustRemoteCode, bridge_module
 from roundel.cli.quantize_summary import show
 from roundel.spelling import plain_name
@@ -31,6 +32,13 @@ _RULE = _option(
     "PATTERN=FORMAT or PATTERN=skip, such as down_proj=int4-g64 or layers.0=skip. Repeat it: the "
     "first match wins, and the other layers get --format.",
 )
+_RULES = _option(FORMATS, "A file of such rules, as a budget saves. --rule comes first.", "--rules")
+_SIZE = _option(
+    FORMATS,
+    "Choose each tensor's format, for the best file of at most this size, such as 92MB or 4.5GiB. "
+    "--format may then list the formats to choose from, with commas.",
+)
+_BITS = _option(FORMATS, "Likewise, for at most this many bits a quantized weight, such as 3.5.")
 _EMBEDDING = _option(FORMATS, "The embedding's format, or skip.", default="floats, or llama.cpp's")
 _HEAD = _option(FORMATS, "Likewise. If the two are tied, either option is for both.")
 _SCHEME = _option(
@@ -65,6 +73,9 @@ def quantize(
     out: Annotated[Path, _OUT],
     format: Annotated[str, _FORMAT] = "int4-g64",
     rule: Annotated[list[str] | None, _RULE] = None,
+    rules_file: Annotated[Path | None, _RULES] = None,
+    size: Annotated[str | None, _SIZE] = None,
+    bits: Annotated[float | None, _BITS] = None,
     embedding: Annotated[str | None, _EMBEDDING] = None,
     head: Annotated[str | None, _HEAD] = None,
     scheme: Annotated[str | None, _SCHEME] = None,
@@ -91,7 +102,9 @@ def quantize(
     if config and preset:
         raise ValueError("The config takes the place of a preset. Remove --preset, or --config.")
     pairs = _pairs(rule, "--rule", "down_proj=int4-g64 or layers.0=skip")
-    rules = [(p, None if value.lower() in ("skip", "none") else value) for p, value in pairs]
+    rules: list[tuple[str, Any]] = [(p, None if x.lower() in SKIP else x) for p, x in pairs]
+    if rules_file:
+        rules = with_rules_file(rules, rules_file)
     settings: dict[str, Any] = {
         plain_name(key): value for key, value in _pairs(overrides, "--set", "seed=1")
     }
@@ -117,6 +130,8 @@ def quantize(
             head=head,
             scheme=scheme,
             kv_cache=kv_cache,
+            size=size,
+            bits=bits,
             overwrite=overwrite,
             restart=restart,
             trust_remote_code=trust_remote_code,

@@ -9,6 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from roundel.budget.display import format_table
 from roundel.export.layers import WARNING
 
 
@@ -16,6 +17,8 @@ def show(report: dict[str, Any], out: Path) -> None:
     console = Console(markup=False, highlight=False, soft_wrap=True)
     if report["blocks"]:
         console.print(_errors(report))
+    if "budget" in report:
+        console.print(format_table(report["layers"]))
     if report["layers"]:
         console.print(_layers(report))
     for name, export in report["exports"].items():

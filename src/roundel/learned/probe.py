@@ -94,7 +94,7 @@ def probe(
     model: Model, stream: Stream, key: Array, store: Store, advance: Callable[[float], None]
 ) -> Iterator[tuple[str, dict[str, np.ndarray]]]:
     """Each block's sums for `Sensitivity`, from the last block to the first."""
-    measure = Partial(_FisherSums(model.precision, stream.size))
+    measure = Partial(FisherSums(model.precision, stream.size))
     for name, sums, _ in backward(model, stream, key, measure, store, advance):
         if name is not None:
             pairs = ((f"{k}:{layer}", x) for layer, own in sums.items() for k, x in own.items())
@@ -183,7 +183,9 @@ def _through(
 
 
 @dataclasses.dataclass(frozen=True)
-class _FisherSums:
+class FisherSums:
+    """One batch's terms of what `Sensitivity` is made from."""
+
     precision: str
     samples: int
 

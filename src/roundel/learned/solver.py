@@ -72,10 +72,16 @@ def nearest(weight: Weight, leaf: Array, largest: float | None = None) -> Soluti
     return solve(Layer(weight), leaf, Problem(), "nearest", largest=largest)
 
 
-def pivots(hessian: Array) -> tuple[Array, Array]:
-    """The cost and the luck of each input, as "yaqa" gives them to the search for scales."""
-    costs, luck = _costs_and_luck(_damped(hessian, _DAMPING))
-    return _typical(hessian) * costs, luck
+def input_feedback(hessian: Array) -> Feedback:
+    """How "yaqa" passes errors on to later inputs."""
+    return _damped(hessian, _DAMPING)
+
+
+def output_feedback(values: Array, fisher: Array, damping: ArrayLike) -> tuple[Feedback, Array]:
+    """Likewise to later outputs, in units of each one's weights. Gives those units too."""
+    # An output's rounding errors are in proportion to its weights.
+    sizes = jnp.sqrt(jnp.maximum(jnp.square(values).mean(0), 1e-20))
+    return _damped(fisher * jnp.outer(sizes, sizes), damping), sizes
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -125,8 +131,8 @@ def _with_feedback(
         feedback = layer.each(functools.partial(_damped_as_in_gptq, share=damping), hessian)
         start = _with_scales(layer, start, jnp.diagonal(hessian, axis1=-2, axis2=-1))
     else:
-        feedback = layer.each(functools.partial(_damped, share=_DAMPING), hessian)
-        start = _with_scales(layer, start, *layer.each(_costs_and_luck, feedback))
+        feedback = layer.each(input_feedback, hessian)
+        start = _with_scales(layer, start, *layer.each(costs_and_luck, feedback))
 
     def soft_scales(weight: Weight, start: Start) -> list[Array]:
         return [jnp.broadcast_to(x, weight.shape) for x in weight.soft_scales(start)]
@@ -146,7 +152,7 @@ def _with_scales(layer: Layer, start: Start, *by_input: Array | float) -> Start:
     return layer.weight.by_item(with_best_scales, start, *by_value)
 
 
-def _costs_and_luck(feedback: Feedback) -> tuple[Array, Array]:
+def costs_and_luck(feedback: Feedback) -> tuple[Array, Array]:
     """For each input: the cost of an error, and how much of its nearness to the grid will last."""
     # Each earlier rounding error is uniform over a step, and so has the variance 1/12.
     variance = jnp.square(feedback.shares).sum(1) / 12
@@ -160,10 +166,8 @@ def _shifted(weight: Weight, inputs: Feedback, problem: Problem, *matrices: Arra
     values, scale, zero = (x[inputs.order] for x in matrices)
     if problem.fisher is None:
         return inputs.unsorted(compensate(weight, values, scale, zero, inputs.shares))
-    # An output's rounding errors are in proportion to its weights, so G is factored in such units.
-    sizes = jnp.sqrt(jnp.maximum(jnp.square(values).mean(0), 1e-20))
     damping = 0.0 if problem.fisher_damping is None else problem.fisher_damping
-    outputs = _damped(problem.fisher * jnp.outer(sizes, sizes), damping)
+    outputs, sizes = output_feedback(values, problem.fisher, damping)
     sizes = sizes[outputs.order]
     shares = outputs.shares * (sizes[:, None] / sizes)
     values, scale, zero = (x[:, outputs.order] for x in (values, scale, zero))

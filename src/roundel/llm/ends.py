@@ -20,7 +20,6 @@ from jaxtyping import Array, PyTree
 from roundel.arrays.qarray import PARTS, QArray
 from roundel.learned import solver
 from roundel.learned.config import RoundingConfig
-from roundel.learned.costs import Curvature
 from roundel.learned.layers import Layer
 from roundel.learned.paths import Model
 from roundel.learned.planning import Survey, plan
@@ -113,24 +112,14 @@ class Tables(NamedTuple):
         if ends.embedding in tables:
             for step in passes:
                 first = step
-            for rows, g in self._row_gradients(tables[ends.embedding], tokens, first):
+            for rows, g in self.row_gradients(tables[ends.embedding], tokens, first):
                 own = members[ends.embedding][rows].T.astype(bool)
                 hessians[ends.embedding] += np.stack([g[each].T @ g[each] for each in own])
         return {
             n: _by_cluster(self.weights[n], x, clusters[n], hessians[n]) for n, x in tables.items()
         }
 
-    def embedding_curvature(self, tokens: np.ndarray, first: Probed) -> Curvature:
-        """From the first block's part in a backward pass on `tokens`."""
-        table = self.values(self.ends.embedding)
-        hessian, by_row = np.float32(0), np.zeros(len(table), np.float32)
-        for rows, g in self._row_gradients(table, tokens, first):
-            hessian += g.T @ g
-            by_row[rows] += np.square(g).sum(1)
-        layer = Layer(self.weights[self.ends.embedding], (1,), (0,))
-        return Curvature.of(layer, table, {"hessian": hessian, "fisher": by_row}, len(tokens))
-
-    def _row_gradients(
+    def row_gradients(
         self, table: np.ndarray, tokens: np.ndarray, first: Probed
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """For each batch, the rows that it looks up, and the noise that reaches them."""

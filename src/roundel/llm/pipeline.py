@@ -9,15 +9,13 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.tree_util import Partial
 
 from roundel.arrays.qarray import QArray, decode
 from roundel.export.layers import WARNING
-from roundel.learned import costs, solver
+from roundel.learned import solver
 from roundel.learned.block import Flat
-from roundel.learned.costs import Curvature
 from roundel.learned.paths import Chain
-from roundel.learned.probe import Store, backward, probed_samples
+from roundel.learned.probe import Store, probed_samples
 from roundel.learned.stages import UNTUNABLE, Stages, can_tune
 from roundel.learned.streams import Stream
 from roundel.learned.weights import Weight
@@ -116,27 +114,6 @@ def quantize_model(
     note(cautions.about_errors(errors) if errors else None)
     weights = _Weights(planned, ends, functools.lru_cache(1)(weights_of))
     return Quantized(dict(weights) if store is None else weights, errors, notes)
-
-
-def model_curvatures(
-    model: LanguageModel, tokens: np.ndarray, format_or_rules: Any, settings: Settings
-) -> Iterator[tuple[str, Curvature]]:
-    """`costs.curvatures` for a language model. A tied table comes twice, and its costs add up."""
-    planned = Planned.of(model, tokens.shape[1], format_or_rules, settings)
-    tables = planned.tables
-    engine = tables.model if tables else planned.model
-    tokens = tokens[probed_samples(engine, len(tokens))]
-    measure, key = Partial(costs.WeightedSums(engine.precision)), jax.random.key(settings.seed)
-    for step in backward(engine, planned.embedded(tokens), key, measure, {}):
-        if step.name is not None:
-            yield from costs.of_block(engine, step.name, step.sums, len(tokens))
-        elif tables and step.sums:
-            name = tables.ends.embedding if tables.ends.tied else tables.ends.head
-            layer = dataclasses.replace(engine.head_layers[0], weight=tables.weights[name])
-            sums = step.sums[tables.ends.head_leaf]
-            yield name, Curvature.of(layer, tables.values(name), sums, len(tokens))
-    if tables and tables.ends.embedding in tables.weights:
-        yield tables.ends.embedding, tables.embedding_curvature(tokens, step)
 
 
 def _model_steps(planned: Planned, settings: Settings, note: Callable[[str], None]) -> int:

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from roundel.arrays.qarray import QArray, encode
+from roundel.budget.limits import Limit
 from roundel.formats.base import Format
-from roundel.learned.budget_limits import Limit
 from roundel.learned.weights import Weight
 
 Option: TypeAlias = Format | None

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from roundel.learned import budget_display
-from roundel.learned.budget_files import save_rules
-from roundel.learned.budget_knapsack import Item, cheapest, frontier
-from roundel.learned.budget_limits import Limit, size_name
-from roundel.learned.budget_menu import Menu, Option
+from roundel.budget import display
+from roundel.budget.files import save_rules
+from roundel.budget.knapsack import Item, cheapest, frontier
+from roundel.budget.limits import Limit, size_name
+from roundel.budget.menu import Menu, Option
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -66,8 +66,8 @@ class Allocation:
 
     @property
     def summary(self) -> str:
-        """One line."""
-        counts = Counter(map(budget_display.option_name, self.formats.values())).most_common()
+        """The formats, the mean width and the size, in one line."""
+        counts = Counter(map(display.option_name, self.formats.values())).most_common()
         formats = ", ".join(f"{count} in {name}" for name, count in counts)
         return f"{formats}: {self.bits:.2f} bits a weight, and {size_name(self.nbytes)} in all"
 
@@ -102,7 +102,7 @@ class Allocation:
         bits = {n: 8 * menu.nbytes[n][x] / menu.counts[n] for n, x in self.formats.items()}
         sizes, costs = frontier(self._items())
         curve = Item(sizes + menu.other_bytes, costs)
-        figure = budget_display.figure(self.formats, bits, curve, (self.nbytes, self.cost))
+        figure = display.figure(self.formats, bits, curve, (self.nbytes, self.cost))
         if path is not None:
             figure.savefig(path, dpi=110)
         return figure
@@ -116,5 +116,5 @@ class Allocation:
         return items
 
     def __repr__(self) -> str:
-        table = budget_display.format_table(self.formats)
+        table = display.format_table(self.formats)
         return f"{table}\n\n{self.summary}, at an estimated cost of {self.cost:.3g}"

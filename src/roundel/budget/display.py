@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from roundel.learned.budget_knapsack import Item
+from roundel.budget.knapsack import Item
 from roundel.rewrite.tables import table
 
 if TYPE_CHECKING:

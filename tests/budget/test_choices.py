@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import roundel as rd
-from roundel.learned.budget_allocation import Allocation
-from roundel.learned.budget_files import load_rules, with_rules_file
-from roundel.learned.budget_knapsack import Item, cheapest, frontier
-from roundel.learned.budget_limits import Limit, parse_size, size_name
-from roundel.learned.budget_menu import Menu
+from roundel.budget.allocation import Allocation
+from roundel.budget.files import load_rules, with_rules_file
+from roundel.budget.knapsack import Item, cheapest, frontier
+from roundel.budget.limits import Limit, parse_size, size_name
+from roundel.budget.menu import Menu
 
 INT2, INT4, INT8 = FORMATS = [rd.parse_format(f"int{bits}-g32") for bits in (2, 4, 8)]
 

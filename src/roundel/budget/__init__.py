@@ -1,0 +1,1 @@
+"""Choosing each weight's format, so that a model fits a size and loses least."""

@@ -3,8 +3,9 @@
     python -m benchmarks.gguf_sizes WIKITEXT_FOLDER
 
 Both tools calibrate on the first 128 windows of 256 tokens of valid.txt. The score is the mean KL
-divergence from the bf16 file. A step whose result is already in --out is not done again.
-llama.cpp's programs must be on the PATH.
+divergence from the bf16 file. A step whose result is already in --out is not done again, so the
+work can be split with --llama-cpp-only and --mixes. Only a run with all the usual mixes draws the
+plot. llama.cpp's programs must be on the PATH.
 """
 
 import argparse
@@ -52,7 +53,7 @@ class Comparison:
         if not matrix.exists():
             command = ["llama-imatrix", "-m", self.float_file(), "-f", self.calibration]
             command += ["-c", SAMPLE_TOKENS, "--chunks", SAMPLES, "-t", self.threads]
-            _run(*command, "-o", _unfinished(matrix))
+            _run(*command, "--no-escape", "-o", _unfinished(matrix))
             _unfinished(matrix).rename(matrix)
         if not file.exists():
             files = self.float_file(), _unfinished(file)
@@ -175,8 +176,9 @@ def main() -> None:
     scores = {THEIRS: {mix: files.score(files.theirs(mix)) for mix in args.mixes}}
     if not args.llama_cpp_only:
         scores[OURS] = {mix: files.score(files.ours(mix, args.preset)) for mix in args.mixes}
-        plot(scores, name, args.plot)
     print(as_table(scores))
+    if OURS in scores and set(MIXES) <= set(args.mixes):
+        plot(scores, name, args.plot)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,6 @@ from compressed_tensors.quantization.lifecycle.forward import forward_quantize
 import roundel as rd
 from roundel.export import compressed_tensors, dequantized, shards
 from roundel.export.compressed_activations import read_activations
-from roundel.export.fused import with_shared_scales
 from roundel.export.layers import Origin
 from roundel.export.schemes import INPUTS, KV_CACHE, Activations, parse_scheme, scheme_in_rule
 from tests.export.models import decoder, layer, logits, quantized, with_decoded
@@ -162,22 +161,16 @@ def test_tiles_of_nvfp4_are_exported_unchanged(tmp_path, axis):
     np.testing.assert_allclose(elements * scales, rd.decode(array), rtol=2**-22)
 
 
-def test_fused_nvfp4_layers_get_one_scale_and_keep_their_values():
-    rng = np.random.default_rng(0)
-    sizes = {"q_proj": 1.0, "k_proj": 9.0, "v_proj": 0.02, "o_proj": 0.1}
-    weights = {
-        f"model.layers.0.self_attn.{part}.weight": rd.encode(
-            size * rng.normal(size=(40, 32)).astype(np.float32), "nvfp4-pow2"
-        )
-        for part, size in sizes.items()
-    }
-    (note,) = compressed_tensors.check(weights, {"dtype": "bfloat16"})
-    assert "one tensor scale" in note
-    shared = with_shared_scales(weights)
-    assert len(shared) == 3 and len({float(x.tensor_scale) for x in shared.values()}) == 1
-    for name, weight in shared.items():
-        np.testing.assert_array_equal(rd.decode(weight), rd.decode(weights[name]))
-    assert not compressed_tensors.check(weights | shared, {"dtype": "bfloat16"})
+def test_fused_nvfp4_layers_with_tensor_scales_of_their_own_are_noted():
+    values = np.random.default_rng(0).normal(size=(40, 32)).astype(np.float32)
+
+    def notes(*sizes):
+        names = (f"model.layers.0.self_attn.{part}_proj.weight" for part in "qkvo")
+        weights = {n: rd.encode(x * values, "nvfp4") for n, x in zip(names, sizes, strict=True)}
+        return compressed_tensors.check(weights, {"dtype": "bfloat16"})
+
+    assert "one tensor scale" in notes(1, 9, 1, 1)[0]
+    assert not notes(1, -1, 1, 9)
 
 
 def test_activations_are_read_back(tmp_path):

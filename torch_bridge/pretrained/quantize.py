@@ -13,7 +13,7 @@ from roundel.arrays.qarray import QArray
 from roundel.export.compressed_tensors_reading import ambiguous_scales
 from roundel.export.layers import Layer
 from roundel.llm.model import LanguageModel
-from roundel.llm.pipeline import Quantized, plan, quantize_model
+from roundel.llm.pipeline import Quantized, plan, quantize_model, whole_model_bytes
 from roundel.llm.settings import Settings
 from roundel.runs.needs import require_disk
 from roundel.runs.progress import Progress
@@ -174,7 +174,11 @@ class _Run:
         return model, layers
 
     def state_needs(self, source: Source, model: LanguageModel | None) -> None:
-        self.report["needs"] = self._needs(source).state(0, self.progress)
+        whole_model = 0
+        if model is not None and self.tuning.model_steps:
+            rules, length = self.choice.rules, self.text.seq_len
+            whole_model = whole_model_bytes(model, length, rules, self.tuning)
+        self.report["needs"] = self._needs(source).state(whole_model, self.progress)
 
     def _needs(self, source: Source) -> Needs:
         return Needs(source, self.choice, self.text, self.tuning)
@@ -238,9 +242,10 @@ class _Run:
                 store=self.workspace.store("tuning"),
                 progress=self.progress,
                 notify=self.progress.note,
-                **({"recipe": recipe} if (recipe := self.choice.serving.recipe) else {}),
+                recipe=self.choice.serving.recipe,
             )
-            return self.choice.serving.finish(model, result, tokens, self.progress)
+            self.choice.serving.measure(model, result, tokens, self.progress)
+        return result
 
     def publish(
         self, source: Source, result: Quantized, windows: np.ndarray | None
@@ -255,7 +260,8 @@ class _Run:
                     source,
                     result.weights,
                     self.progress.note,
-                    activations=self.choice.serving.activations,
+                    result.floats,
+                    self.choice.serving.activations,
                 )
                 if self.choice.budget:
                     self.choice.budget.write(folder)

@@ -1,5 +1,6 @@
 """What `--scheme` and `--kv-cache` add to a run: rounded activations, and their static scales."""
 
+import collections
 import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -7,7 +8,6 @@ from typing import Any
 import numpy as np
 from compressed_tensors.quantization.lifecycle.initialize import is_cached_attention_module
 
-from roundel.export.fused import with_shared_scales
 from roundel.export.layers import Layer, input_groups
 from roundel.export.schemes import (
     INPUTS,
@@ -40,7 +40,7 @@ class Serving:
 
     Attributes:
       rules: the same rules, with each scheme's weight format in its place.
-      activations: what the checkpoint is to say of them. `plan` and `finish` fill it in.
+      activations: what the checkpoint is to say of them. `plan` and `measure` fill it in.
       notes: what the user should know.
     """
 
@@ -118,31 +118,31 @@ class Serving:
             return {}
         return {"activations": inputs, "kv_cache": "fp8" if self._has_cache else None}
 
-    def finish(
+    def measure(
         self,
         model: LanguageModel,
         result: Quantized,
         tokens: np.ndarray | None,
         progress: Callable[[str, float, float], None],
-    ) -> Quantized:
-        """Measure the static scales on the quantized model, and give fused layers one scale."""
-        if self._static:
-            assert tokens is not None
-            largest = largest_activations(
-                model,
-                {**result.weights, **getattr(result, "floats", {})},
-                tokens,
-                lambda done, total: progress("Measuring the activations' scales", done, total),
-            )
-            scales = {}
-            for path, (name, operand) in self._static.items():
-                if not math.isfinite(largest[path]):
-                    raise ValueError(f"{path} meets NaN or infinity, so the model is damaged.")
-                scales[name] = operand.static_scale(largest[path])
-            self.activations = self.activations._replace(scales=scales)
-        if shared := with_shared_scales(result.weights):
-            return result._replace(weights={**result.weights, **shared})
-        return result
+    ) -> None:
+        """Set the static scales from the quantized model's activations."""
+        if not self._static:
+            return
+        assert tokens is not None
+        # Unlike a merged dict, this reads a block's weights only when its turn comes.
+        changed = collections.ChainMap[str, Any](result.weights, result.floats)  # type: ignore[arg-type]
+        largest = largest_activations(
+            model,
+            changed,
+            tokens,
+            lambda done, total: progress("Measuring the activations' scales", done, total),
+        )
+        scales = {}
+        for path, (name, operand) in self._static.items():
+            if not math.isfinite(largest[path]):
+                raise ValueError(f"{path} meets NaN or infinity, so the model is damaged.")
+            scales[name] = operand.static_scale(largest[path])
+        self.activations = self.activations._replace(scales=scales)
 
 
 def _without_default(pairs: list[tuple[Pattern, Any]]) -> list[tuple[Pattern, Any]]:

@@ -146,7 +146,7 @@ def _on_fused_layers(plan: Plan) -> list[str]:
         elif is_nvfp4 and not have_one_scale([plan.layers[name] for name in names]):
             notes["scales"] = (
                 "vLLM needs one tensor scale for the layers that it fuses, and here each has its "
-                "own. For vLLM, use the scheme nvfp4a16 or nvfp4."
+                "own. For vLLM, quantize the floats with roundel quantize --format nvfp4."
             )
     return list(notes.values())
 

@@ -8,6 +8,7 @@ import pytest
 from safetensors.torch import load_file
 
 from tests.bridge.pretrained import tiny
+from tests.export.llama_cpp import needs_llama_cpp, run
 from torch_bridge.pretrained import quantize
 
 
@@ -34,6 +35,20 @@ def test_a_float_file_has_the_sources_bits_and_converts_nothing(
     values = gguf.dequantize(written.data, written.tensor_type)
     np.testing.assert_array_equal(values, source.float())
     assert written.tensor_type.name == "BF16" and layers_in(tmp_path / "out") == {}
+
+
+@needs_llama_cpp
+def test_a_mix_has_the_types_that_llama_quantize_gives_our_float_file(
+    command, line, llama, tmp_path
+):
+    command(f"quantize {llama} --out floats -f bf16")
+    run("llama-quantize", tmp_path / "floats/model.gguf", tmp_path / "model.gguf", "Q4_K_M", 1)
+    command(line + "-f Q4_k_M --preset nearest")
+    ours, theirs = (
+        {name: x.tensor_type.name for name, x in tensors_in(folder).items()}
+        for folder in (tmp_path / "out", tmp_path)
+    )
+    assert ours == theirs and ours["token_embd.weight"] == "Q8_0"
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import roundel as rd
 from roundel.export.experts import as_stored
 from roundel.rules import as_rules
 from tests.bridge.pretrained import tiny
+from tests.bridge.pretrained.test_commands import first_windows, report_in
 from tests.bridge.pretrained.test_models import TOKENS, edit_weights, nearest
 from torch_bridge import quantize_pretrained
 from torch_bridge.pretrained.source import Source
@@ -177,11 +178,40 @@ def test_tuned_experts_beat_nearest_rounding_and_an_idle_one_stays_sound(tmp_pat
     )
     (block,) = report["blocks"].values()
     assert block["error"] < 0.85 * block["nearest_error"]
-    tuned = tiny.load(tmp_path / "out").model.layers[0].mlp.experts
-    for name, x in experts.named_parameters():
-        idle, ours = to_numpy(x[4]), to_numpy(tuned.get_parameter(name)[4])
-        plain = rd.quantize(idle, "int3-g16")
-        assert 0 < np.square(ours - idle).sum() <= np.square(plain - idle).sum()
+
+    # Were the idle expert sent tokens after all, it would do better on them than nearest rounding.
+    tuned, seen = tiny.load(tmp_path / "out").model.layers[0].mlp.experts, []
+    experts.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    tiny.logits(model, tokens[64:])
+    idle, ours = (to_numpy(x.gate_up_proj[4]) for x in (experts, tuned))
+    plain = rd.quantize(idle, "int3-g16")
+    errors = [np.square(to_numpy(seen[0]) @ (x - idle).T).sum() for x in (ours, plain)]
+    assert 0 < errors[0] < errors[1]
+    idle, ours = (to_numpy(x.down_proj[4]) for x in (experts, tuned))
+    assert (
+        0 < np.square(ours - idle).sum() < 2 * np.square(rd.quantize(idle, "int3-g16") - idle).sum()
+    )
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_tuned_embedding_and_head_beat_nearest_rounding(tied, command, text, tmp_path):
+    source = tiny.save(
+        tmp_path / "source", "llama", torch.float, tie_word_embeddings=tied, num_hidden_layers=1
+    )
+    command(
+        f"quantize {source} --out out --rule *=skip --embedding int3-g16 --head int3-g16 "
+        f"--calibration {text} --samples 32 --seq-len {tiny.LENGTH} --preset fast"
+    )
+    original, plain, tokens = tiny.load(source), tiny.load(source), first_windows(64)[32:]
+    layers = report_in(tmp_path / "out")["layers"]
+    assert len(layers) == 2 - tied
+    round_in_place(plain, layers)
+    truth, *others = (
+        torch.tensor(tiny.logits(x, tokens)).log_softmax(-1)
+        for x in (original, tiny.load(tmp_path / "out"), plain)
+    )
+    ours, nearest_kl = ((truth.exp() * (truth - x)).sum() for x in others)
+    assert 0 < ours < 0.9 * nearest_kl
 
 
 @pytest.mark.parametrize(

@@ -103,6 +103,9 @@ def test_weights_are_tuned_and_measured_with_the_activations_quantized(
     error = ((got - truth).square().sum(-1) / truth.square().sum(-1)).mean()
     reported = report_in(tmp_path / "out")["blocks"]["model.layers.0"]["error"]
     assert reported == pytest.approx(float(error), rel=0.02)
+    stored = load_file(tmp_path / "out/model.safetensors")
+    fused = [stored[f"model.layers.1.self_attn.{x}_proj.weight_global_scale"] for x in "qkv"]
+    assert len(torch.cat(fused).unique()) == 1 and "tensor scale" not in command.errors
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """The memory and disk that `roundel quantize` says it needs, beside the peaks that it reaches.
 
-    python -m benchmarks.llm_needs 512 1024
+    python -m benchmarks.llm_needs 256 1024 --samples 32 --set model_steps=4
 
 Each width is a random Llama, quantized in a process of its own. Other options go to the command.
 """

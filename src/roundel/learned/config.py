@@ -25,7 +25,34 @@ _SIGN_DESCENT = Tuning()
 
 @dataclasses.dataclass(frozen=True)
 class RoundingConfig(Config):
-    """The settings of `learn_rounding`. docs/learned-settings.md explains each of them.
+    """The settings of learned rounding. docs/learned-settings.md has more on each.
+
+    Args:
+      steps: the steps of tuning for each block, after the start.
+      batch_size: the samples in a step.
+      start: the codes that tuning starts from: "nearest"; "search", with the best scale for each
+        block; "gptq"; or "yaqa", the two-sided solver.
+      damping: what GPTQ adds to the Hessian's diagonal, as a share of its mean.
+      relaxation: how an offset steers a weight's rounding: a name, or a `Relaxation`.
+      loss: a name or a function, or a list of them that is summed.
+      offsets: how each weight's rounding is tuned: a `Tuning`, a tuple of them, or None for not at
+        all. The next four take the same.
+      scales: tunes a factor on each block's scale, which leaves its codes alone.
+      clipping: tunes factors on each block's lowest and highest value. Scale and codes follow.
+      ranges: tunes each block's range, in the weights' units. Scale and codes follow.
+      params: tunes the leaves themselves: biases, norms, or the float weights under the codes.
+      saturated_gradient: with "masked", a weight beyond the grid's ends gets no gradient. With
+        "straight" it does.
+      sampling: "shuffle" for shuffled passes over the samples, or "replace" for independent draws.
+      keep_best: return the weights with the best score. If false, those of the last step.
+      score_every, score_batches: how often the stored weights are scored, and on how many batches.
+      precision: the dtype of the products' operands. "auto" is bfloat16 where the device has units
+        for it, and otherwise float32.
+      device_bytes: NumPy data above this size goes to the device in parts of at most this size.
+      probe_size: for "yaqa", the rows that measure each layer's Fisher matrix, as a multiple of the
+        weight's shorter side.
+      model_steps: the steps of the whole-model stage, which tunes all blocks together.
+      model_batch_size: the samples in each of those steps. By default it is `batch_size`.
 
     >>> config = RoundingConfig.from_options(["preset=AutoRound", "offsets.optimizer.momentum=0.9"])
     >>> config.start, config.offsets.optimizer

@@ -56,7 +56,11 @@ _FACTORIES: dict[str, dict[str, Any]] = {
 def register_name(kind: Kind, name: str, factory: Callable[..., Any]) -> None:
     """Let a `RoundingConfig` refer to `factory` by `name`. Options become its keyword arguments.
 
-    An optimizer's factory first takes the learning rate, and a schedule's the number of steps.
+    Args:
+      kind: "optimizer", "schedule", "loss" or "relaxation".
+      name: a new name of letters, digits, _ and -.
+      factory: builds the object. An optimizer's first takes the learning rate, and a schedule's the
+        number of steps.
     """
     if kind not in _FACTORIES:
         raise ValueError(f"kind must be one of {', '.join(_FACTORIES)}, not {kind!r}.")

@@ -41,7 +41,12 @@ _SCORED_BATCHES = 4
 
 
 def rotate_inputs(apply: Callable[..., Any], rotations: Mapping[str, Array]) -> Callable[..., Any]:
-    """`apply` for the parameters of `learn_rotation`: each weight's input is rotated to match."""
+    """`apply` for the parameters of `learn_rotation`: each weight's input is rotated to match.
+
+    Args:
+      apply: the block's function, as `learn_rotation` was given it.
+      rotations: the matrices that it gave, by weight.
+    """
 
     def choose(site: Site) -> Product | None:
         if not site.weight or site.names[0] not in rotations:
@@ -76,9 +81,15 @@ def learn_rotation(
     """Rotate each weight, and so its input, to lower the block's squared error under `recipe`.
 
     Each weight that has a recipe gets one orthogonal matrix, for every run of its input features.
-    The run is the largest power of two that divides their number and `size`. The matrices start
-    from Hadamard's and follow `cayley_sgd` on a cosine schedule; the start is kept if it scores
-    better on the first batches. The other arguments are those of `learn_rounding`.
+    The matrices start from Hadamard's and follow `cayley_sgd` on a cosine schedule; the start is
+    kept if it scores better on the first batches.
+
+    Args:
+      apply, params, inputs, targets, key, side_inputs, mask: as for `learn_rounding`.
+      recipe: a recipe or rules, as for `quantize_matmuls`.
+      size: a run is the largest power of two that divides both this and the number of features.
+      steps, batch_size: the steps of descent, and the samples in each.
+      learning_rate: the first step's, for a loss in units of its first value.
 
     Returns:
       The rotated float parameters, and the matrices by weight. In float,

@@ -123,8 +123,8 @@ class _Export:
     ) -> dict[str, Any]:
         """Write what `change` makes of the model and its quantized weights."""
         workspace, progress = self.workspace, self.progress
-        is_result = isinstance(files, ResultFiles)
-        place, before = (files.place, files.report) if is_result else (files.name, {})
+        place = files.place if isinstance(files, ResultFiles) else files.name
+        before = files.report if isinstance(files, ResultFiles) else {}
         workspace.check_inputs(place, files.name)
         with workspace.claimed(), progress:
             progress.step(f"Reading {place}")
@@ -273,8 +273,9 @@ def _check_formats(files: ResultFiles, stored: Mapping[str, QArray], asked: obje
 
 
 def _without_scale_dtype(format: Format) -> Format:
-    is_adapted = isinstance(format, Int) and format.scale_dtype == "bfloat16"
-    return dataclasses.replace(format, scale_dtype="float16") if is_adapted else format
+    if isinstance(format, Int) and format.scale_dtype == "bfloat16":
+        return dataclasses.replace(format, scale_dtype="float16")
+    return format
 
 
 def _second_time(files: ResultFiles, reason: str) -> ValueError:

@@ -84,11 +84,11 @@ def find_result(
     if path.suffix.lower() == ".gguf" and not path.is_dir():
         return _gguf(path.resolve(), trust_remote_code)
     if path.is_dir() and not (path / "config.json").exists():
-        files = sorted(path.resolve().glob("*.gguf"))
-        if len(files) > 1:
-            raise ValueError(f"{path} has several GGUF files. Give one, such as {files[0]}.")
-        if files:
-            return _gguf(files[0], trust_remote_code)
+        found = sorted(path.resolve().glob("*.gguf"))
+        if len(found) > 1:
+            raise ValueError(f"{path} has several GGUF files. Give one, such as {found[0]}.")
+        if found:
+            return _gguf(found[0], trust_remote_code)
     files = ModelFiles(name_or_folder, trust_remote_code)
     quantization = files.raw_config.get("quantization_config")
     if isinstance(quantization, dict) and quantization.get("quant_method") == "compressed-tensors":

@@ -88,10 +88,11 @@ class Editable(Source):
         for name, saved in self.saved_names.items():
             cuts = self.layout.experts[saved] if saved in self.layout.stored_apart else {}
             parts = [files.stored[key] for key in cuts]
+            found: np.ndarray | QArray | None
             if any(map(is_qarray, parts)):
                 found = _stack(name, parts, list(cuts.values()))
             else:
-                found = files.stored.get(saved, files.stored.get(name))
+                found = files.stored.get(saved if saved in files.stored else name)
             if isinstance(found, QArray):
                 weights[name] = _as_reported(jax.device_get(found), formats.get(name))
         return weights

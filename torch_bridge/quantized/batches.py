@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
@@ -11,7 +11,7 @@ from roundel.spelling import did_you_mean
 Key: TypeAlias = int | str
 """An argument's position, or its keyword."""
 Batch: TypeAlias = torch.Tensor | tuple[object, ...] | list[object] | Mapping[str, object]
-Call: TypeAlias = tuple[tuple[object, ...], dict[str, object]]
+Call: TypeAlias = tuple[tuple[object, ...], dict[str, Any]]
 
 _MASK, _INVERTED = "attention_mask", "padding_mask"
 """Transformers' mask is zero at padding. Torch's `src_key_padding_mask` and its like are true."""

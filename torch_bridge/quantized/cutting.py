@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core
 
 Arrays = Sequence[jax.Array]
@@ -58,13 +59,14 @@ def cut(
     quantized = {var for var in parameters if names[var] in weights}
     ends = _ends(equations, jaxpr.outvars, set(parameters), set(arguments), quantized)
 
-    segments, carried = [], []
+    segments: list[Segment] = []
+    carried: list[core.Var] = []
     for results in [*ends, jaxpr.outvars]:
         own, read = _needed(equations, results, carried)
         held, given = ([var for var in read if var in known] for known in (names, positions))
         function = _function(own, [*held, *carried, *given], results)
         segments.append(Segment(function, [names[v] for v in held], [positions[v] for v in given]))
-        carried = list(results)
+        carried = _variables(results)
     return segments, constants
 
 
@@ -100,11 +102,16 @@ def _ends(
         live += [var for var in equation.outvars if var in of_params and var in of_inputs]
         live = [var for var in live if last_read.get(var, at) > at]
         open_weights |= meets[at]
-        is_narrow = len(live) == 1 and jax.numpy.issubdtype(live[0].aval.dtype, jax.numpy.floating)
+        is_narrow = len(live) == 1 and _is_float(live[0])
         if open_weights and all(last_met[weight] <= at for weight in open_weights) and is_narrow:
             ends.append(list(live))
             open_weights = set()
     return [*ends, live] if open_weights else ends
+
+
+def _is_float(var: core.Var) -> bool:
+    aval = var.aval
+    return isinstance(aval, jax.core.ShapedArray) and jnp.issubdtype(aval.dtype, jnp.floating)
 
 
 def _needed(

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Generic
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
 
@@ -130,9 +131,12 @@ def quantize_module(
         learned = _learned(chain, head, config, seed, progress)
 
     state = files.state_of(module)
-    weights = {n: files.in_dtype_of(state[n], x) for n, x in learned.items() if n in quantizers}
+    weights = {
+        n: files.in_dtype_of(state[n], x) for n, x in learned.items() if isinstance(x, QArray)
+    }
     # A config may tune other parameters too.
-    tuned = {n: x for n, x in learned.items() if n not in weights and (x != params[n]).any()}
+    others = {n: x for n, x in learned.items() if not isinstance(x, QArray)}
+    tuned = {n: x for n, x in others.items() if not np.array_equal(x, params[n])}
     quantized = copy.deepcopy(module)
     files.assign(quantized, weights | tuned)
     if out is not None:
@@ -167,7 +171,7 @@ def _in_jax(
     def model(params: Mapping[str, jax.Array], inputs: Arrays) -> Arrays:
         args, kwargs = as_call(example | dict(zip(keys, inputs, strict=True)))
         outputs = by_path(apply(params, *args, **kwargs))
-        return [outputs[path] for path in chosen]
+        return [jnp.asarray(outputs[path]) for path in chosen]
 
     return model, {name: np.asarray(x) for name, x in params.items()}, chosen
 

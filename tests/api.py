@@ -47,6 +47,7 @@ SECTIONS = {
     "Optimizers": "roundel.optim",
     "Whole models": "roundel.rewrite",
     "Learned rounding": "roundel.learned",
+    "Formats for a size": "roundel.budget",
     "The torch bridge": "torch_bridge",
 }
 INTRODUCTION = """# API reference
@@ -205,9 +206,13 @@ def misdescribed(value):
     return sorted((arguments ^ described) - {"*", "*args", "**kwargs"})
 
 
+def quoted(names):
+    return ", ".join(f"`{name}`" for name in names)
+
+
 def table(value, heading):
     rows = [
-        "| " + ", ".join(f"`{name}`" for name in names) + " | " + text.replace("|", r"\|") + " |"
+        "| {} | {} |".format(quoted(names), text.replace("|", r"\|"))
         for names, text in descriptions(value)
     ]
     return "\n".join([f"| {heading} | description |", "|---|---|", *rows]) if rows else ""
@@ -223,13 +228,19 @@ def call(name, value):
     return f"`{name}`" if words is None else f"`{name}({', '.join(words)})`"
 
 
+def method(name, member):
+    """A list item, with one beneath it for each line of "Args:"."""
+    items = [f"  - {quoted(names)}: {text}" for names, text in descriptions(member)]
+    return "\n".join([f"- {call(f'.{name}', member)}: {summary(member)}", *items])
+
+
 def entry(name, value):
     source = Path(inspect.getsourcefile(inspect.unwrap(value))).relative_to(ROOT).as_posix()
     short = name.rpartition(".")[2]
     is_result = name.endswith(")")
     own = {each: member for each, member in members(value).items() if each not in PLUMBING}
     described = {name for names, _ in descriptions(value) for name in names}
-    listed = [f"- {call(f'.{each}', m)}: {summary(m)}" for each, m in own.items() if summary(m)]
+    listed = [method(each, member) for each, member in own.items() if summary(member)]
     others = [f"`.{field}`" for field in fields(value) if is_result and field not in described]
     others += [call(f".{each}", member) for each, member in own.items() if not summary(member)]
     parts = [

@@ -32,6 +32,30 @@ def test_the_reference_is_current():
     assert api.REFERENCE.read_text(encoding="utf-8") == api.reference(), "Run `make api`."
 
 
+def test_each_public_argument_is_described():
+    called = {name: value for name, value in api.public().items() if not name.endswith(")")}
+    wrong = {name: found for name, value in called.items() if (found := api.misdescribed(value))}
+    assert not wrong, 'List each argument, and nothing else, under "Args:" in the docstring.'
+
+
+def test_a_missing_or_stale_description_is_found():
+    def function(a, b, *args, new, blank=1):
+        """Mentioning `new` here is not enough.
+
+        Args:
+          a, b: two at once,
+            over: two lines.
+          blank:
+          renamed: no longer an argument.
+
+        Returns:
+          new: not an argument's description.
+        """
+
+    assert api.descriptions(function)[0] == (["a", "b"], "two at once, over: two lines.")
+    assert api.misdescribed(function) == ["blank", "new", "renamed"]
+
+
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", EXAMPLE.sub("", page.read_text()), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}

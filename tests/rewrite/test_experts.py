@@ -203,7 +203,7 @@ def test_what_a_ragged_dot_cannot_do_is_refused():
         jax.jit(rd.quantize_matmuls(ragged, rd.Recipe.uniform(rd.Codebook([-1, 1]))))(
             W, X[0], sizes
         )
-    with pytest.raises(ValueError, match="cannot be tuned"):
+    with pytest.raises(ValueError, match="cannot be rotated"):
         rd.learn_rotation(
             lambda w, x: ragged(w, x[0], sizes)[None],
             W,

@@ -204,14 +204,6 @@ def _by_site(sites: Sequence[Site], recipes: Sequence[Recipe | None]) -> tuple[A
     return tuple(found.items())
 
 
-def refuse_ragged(site: Site, recipe: Recipe | None) -> None:
-    if recipe is not None and is_ragged(site.eqn):
-        raise ValueError(
-            f"The product at {site.path} is a ragged dot, which cannot be tuned under a recipe. "
-            f"To leave it as it is, put the rule ({site.label!r}, None) first in the recipe."
-        )
-
-
 def _weight(survey: Survey, prefix: str, name: str, choice: Format | Quantizer) -> Weight:
     leaf, uses = survey.leaves[name], survey.uses(name)
     contracted = _agreed(uses, lambda site, view: view.leaf_axes(site.contracted(site.weight_side)))

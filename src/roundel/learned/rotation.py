@@ -20,7 +20,7 @@ from roundel.learned.block import BlockFunction
 from roundel.learned.descent import is_known
 from roundel.learned.losses import SquaredError, total_loss
 from roundel.learned.one_block import check_targets
-from roundel.learned.planning import Survey, forward_rules, refuse_ragged
+from roundel.learned.planning import Survey, forward_rules
 from roundel.learned.products import at_own_precision
 from roundel.learned.samples import Samples, at_random, in_order
 from roundel.learned.straight import straight_through
@@ -32,7 +32,7 @@ from roundel.optim.sign_and_cayley import cayley_sgd
 from roundel.rewrite import choices
 from roundel.rewrite.interpreter import Product
 from roundel.rewrite.matmuls import replace_matmuls
-from roundel.rewrite.sites import Site
+from roundel.rewrite.sites import Site, is_ragged
 from roundel.rules import Rules
 
 # A product that has a recipe of its own is one that `quantize_matmuls` leaves alone.
@@ -107,7 +107,11 @@ def learn_rotation(
     check_targets(survey.output, example.targets)
     choices.check(rules, survey.sites)
     for site in survey.sites:
-        refuse_ragged(site, choices.decide(rules, site).recipe)
+        if is_ragged(site.eqn) and choices.decide(rules, site).recipe is not None:
+            raise ValueError(
+                f"The product at {site.path} is a ragged dot, whose inputs cannot be rotated. "
+                f"To leave it as it is, put the rule ({site.label!r}, None) first in the recipe."
+            )
     axes, flat = _axes(survey, rules), survey.block.flatten(params)
     start = {n: hadamard_matrix(math.gcd(flat[n].shape[a], size)) for n, a in axes.items()}
     search = _Search(survey.block, tuple(axes.items()), rules, learning_rate)

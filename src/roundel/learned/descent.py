@@ -11,6 +11,7 @@ from jaxtyping import Array
 
 from roundel.learned import solver
 from roundel.learned.block import Flat
+from roundel.learned.config import RoundingConfig
 from roundel.learned.fit import Context, Fit, History
 from roundel.learned.hessians import Hessians
 from roundel.learned.layers import Layer
@@ -23,8 +24,7 @@ def descend(
 ) -> tuple[Flat, History]:
     """The leaves that the fit changes. It starts from `solved`, or else as its config says."""
     config = fit.config
-    size = min(config.batch_size, samples.size)
-    scored = samples.take(np.arange(min(config.score_batches, samples.size // size) * size))
+    size, scored = min(config.batch_size, samples.size), scored_samples(config, samples)
 
     def score(solutions: dict[str, Solution]) -> Array:
         return fit.score(params | stored(solutions), scored, key)
@@ -63,6 +63,11 @@ def descend(
                 "Look for NaN in the samples and in the block's derivative, or widen the precision."
             )
     return state.kept, state.history._replace(tied=dict.fromkeys(fit.tied, True))
+
+
+def scored_samples(config: RoundingConfig, samples: Samples) -> Samples:
+    size = min(config.batch_size, samples.size)
+    return samples.take(np.arange(min(config.score_batches, samples.size // size) * size))
 
 
 def _start(fit: Fit, params: Flat, samples: Samples) -> dict[str, Solution]:

@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from roundel.arrays import noise
 from roundel.learned.config import RoundingConfig
-from roundel.learned.descent import descend
+from roundel.learned.descent import descend, scored_samples
 from roundel.learned.fit import History
 from roundel.learned.paths import Block, Given, Model
 from roundel.learned.planning import Survey, checked_config, plan
@@ -81,6 +81,8 @@ def learn_rounding(
         changed, history = stages.result("")  # type: ignore[assignment]
         if config.model_steps and fit.weights:
             changed |= stages.whole_model_on(stream, samples.targets).get("", {})
+            score = fit.score(flat | changed, scored_samples(config, samples), key)
+            history = history._replace(final_score=score)
         changed = jax.device_put(changed)
     return fit.block.unflatten(flat | changed) if changed else params, history
 

@@ -60,3 +60,17 @@ def nearest(format, params=PARAMS):
 def same_bits(first, second):
     pairs = zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True)
     return all(np.asarray(a).tobytes() == np.asarray(b).tobytes() for a, b in pairs)
+
+
+class Disk(dict):
+    """A store that goes through files, and is full after `room` writes."""
+
+    def __init__(self, folder, room):
+        self.path, self.room = folder / "entry.safetensors", room
+
+    def __setitem__(self, key, value):
+        if not self.room:
+            raise OSError("No space left on device")
+        self.room -= 1
+        rd.save(self.path, value)
+        super().__setitem__(key, rd.load(self.path))

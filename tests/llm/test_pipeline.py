@@ -11,6 +11,7 @@ from roundel.learned.block import BlockFunction
 from roundel.llm.corruption import corrupted
 from roundel.llm.pipeline import plan, quantize_model
 from roundel.llm.settings import Settings
+from tests.learned.toys import Disk
 from tests.llm import toy_model as toy
 
 FORMAT = "int3-g8"
@@ -21,20 +22,6 @@ SOLVE = Settings(model_steps=0, precision="float32")
 ALL_STAGES = Settings(model_steps=48, precision="float32")
 
 FEW_STEPS, FEW_TOKENS = dataclasses.replace(ALL_STAGES, model_steps=16), TOKENS[:16]
-
-
-class Disk(dict):
-    """A store that goes through files, and is full after `room` writes."""
-
-    def __init__(self, folder, room):
-        self.path, self.room = folder / "entry.safetensors", room
-
-    def __setitem__(self, key, value):
-        if not self.room:
-            raise OSError("No space left on device")
-        self.room -= 1
-        rd.save(self.path, value)
-        super().__setitem__(key, rd.load(self.path))
 
 
 @pytest.fixture

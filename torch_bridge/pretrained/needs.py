@@ -66,6 +66,8 @@ class Needs:
             stages.append(self._converting())
         if self._solves:
             stages += [_PROGRAMS + held for held in (self._probing(), self._solving(), whole_model)]
+        if self.choice.budget:  # Its backward pass holds a block's sums, as the solver does.
+            stages += [_PROGRAMS + held for held in (self._probing(), self._solving())]
         if self.text.calibration is None and (self._solves or self.choice.needs_text):
             stages.append(writing.needed_bytes(self.source, self.text.count, self.text.seq_len))
         return round(_LIBRARIES + max(stages))
@@ -99,7 +101,7 @@ class Needs:
 
     def _statistics(self) -> int:
         """The probe stores each block's inputs, and replaces them by its Fisher matrices."""
-        if not self._solves:
+        if not (self._solves or self.choice.budget):
             return 0
         inputs = self._probed_tokens() * self.width
         return _FLOAT * sum(max(inputs, self._fisher_entries(block)) for block in self.blocks)

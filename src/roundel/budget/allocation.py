@@ -36,7 +36,7 @@ class Allocation:
     @functools.cached_property
     def formats(self) -> dict[str, Option]:
         """The choice with the least sum of costs among those that fit."""
-        menu, chosen = self.menu, {}
+        menu, chosen = self.menu, dict[str, Option]()
         indices = cheapest(self._items(), menu.room(self.limit))
         for group, index in zip(menu.groups, indices, strict=True):
             chosen |= dict.fromkeys(group, list(menu.nbytes[group[0]])[index])

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from roundel.budget.costs import Costs, format_costs
@@ -78,7 +79,8 @@ def _table_sums(tables: Tables, tokens: np.ndarray, head: Probed, first: Probed)
         table = tables.values(ends.embedding)
         for rows, g in tables.row_gradients(table, tokens, first):
             by_row = np.bincount(rows, np.square(g).sum(1), len(table)).astype(np.float32)
-            add_to(sums, {ends.embedding: {"weighted": g.T @ g, "by_output": by_row}})
+            terms = {"weighted": jnp.asarray(g.T @ g), "by_output": jnp.asarray(by_row)}
+            add_to(sums, {ends.embedding: terms})
     if head.sums and ends.tied:
         add_to(sums, {ends.embedding: head.sums[ends.head_leaf]})
     elif head.sums:

@@ -142,10 +142,12 @@ def plot(scores: Mapping[str, Mapping[str, Score]], title: str, path: Path) -> N
             sizes, divergences, _ = zip(*points, strict=True)
             axes.plot(sizes, divergences, "o-", color=color, label=tool)
             for size, divergence, mix in points if tool == THEIRS else ():
-                offset = {"xytext": (5, 3), "textcoords": "offset points"}
-                axes.annotate(mix, (size, divergence), color=color, fontsize="small", **offset)
+                # IQ4_NL lies in a dip, just left of Q3_K_M.
+                offset = (4, -11) if mix == "IQ4_NL" else (5, 3)
+                style = {"color": color, "fontsize": "small"}
+                axes.annotate(mix, (size, divergence), offset, textcoords="offset points", **style)
         axes.set(title=heading, xlabel="file size, MB", yscale="log")
-        axes.margins(x=0.17, y=0.1)
+        axes.margins(x=0.24, y=0.1)
         axes.grid(which="both", alpha=0.3)
     panels[0].set_ylabel("KL divergence from bf16")
     panels[0].yaxis.set_major_formatter("{x:g}")

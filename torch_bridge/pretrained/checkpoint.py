@@ -97,7 +97,7 @@ class Checkpoint:
 
     def check_shapes(self) -> None:
         """Refuse tensors that are missing, or that have other shapes than the model's."""
-        expected, keys = {}, {}
+        expected, keys = dict[str, tuple[int, ...]](), {}
         for name, shape in self._shapes.items():
             for key, (_, rows) in self._apart.get(name, {}).items():
                 expected[key], keys[key] = (rows.stop - rows.start, shape[2]), key

@@ -54,7 +54,7 @@ class Choice:
         parse = parse_offer if self._limit else self.exports.parse
         rest = (last, None if self._mix else for_the_rest)
         self.serving = Serving(Rules([*own, rest]), scheme, kv_cache, self.exports.writers)
-        self.rules = self.serving.rules.map(parse)
+        self.rules: Rules[Any] = self.serving.rules.map(parse)
         self.notes = list(self.serving.notes)
         self._ends = {
             end: None if str(given).lower() in SKIP else parse(given)
@@ -75,7 +75,7 @@ class Choice:
 
     def settle(self, source: Source, calibrated: bool) -> None:
         """Fit the rules to a model, and refuse what the exports cannot hold. No weight is read."""
-        rules = Rules([*self._rules_for_ends(source), *self.rules.pairs])
+        rules: Rules[Any] = Rules([*self._rules_for_ends(source), *self.rules.pairs])
         if self._mix:
             shapes = {n: source.model.get_parameter(n).shape for n in source.parameters()}
             mix = Mix.of(self._mix, source.config, shapes, rules.pairs[:-1], calibrated)

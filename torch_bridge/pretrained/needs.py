@@ -35,7 +35,7 @@ _STATE_ON_DISK = 0.4
 class _Matrix(NamedTuple):
     """A weight in a block, or a stack of experts' weights."""
 
-    count: int
+    experts: int
     outputs: int
     inputs: int
 
@@ -112,7 +112,7 @@ class Needs:
     def _fisher_entries(self, block: list[_Matrix]) -> int:
         """A layer gets a Fisher matrix only if the probe has six tokens for each output."""
         most = self._probed_tokens() / 6
-        return sum(x.count * x.outputs**2 for x in block if x.outputs <= most)
+        return sum(x.experts * x.outputs**2 for x in block if x.outputs <= most)
 
     def _largest_block(self) -> int:
         return _FLOAT * max(sum(map(math.prod, block)) for block in self.blocks)
@@ -123,7 +123,9 @@ class Needs:
 
     def _activations(self) -> int:
         """A batch's inputs and outputs at each layer of a block, and their gradients."""
-        widths = max(sum(x.count * (x.inputs + x.outputs) for x in block) for block in self.blocks)
+        widths = max(
+            sum(x.experts * (x.inputs + x.outputs) for x in block) for block in self.blocks
+        )
         return 2 * _FLOAT * self.settings.batch_size * self.text.seq_len * widths
 
     def _converting(self) -> int:
@@ -136,11 +138,11 @@ class Needs:
     def _solving(self) -> int:
         """A block, its Hessians and Fisher matrices, and the solver's copies of one layer's."""
         sums = max(
-            sum(x.count * x.inputs**2 for x in block) + self._fisher_entries(block)
+            sum(x.experts * x.inputs**2 for x in block) + self._fisher_entries(block)
             for block in self.blocks
         )
         layers = (x for block in self.blocks for x in block)
-        solver = max(x.count * (4 * x.inputs**2 + 8 * x.inputs * x.outputs) for x in layers)
+        solver = max(x.experts * (4 * x.inputs**2 + 8 * x.inputs * x.outputs) for x in layers)
         block = 2 * self._largest_block() + self._activations()
         return self._hidden_states() + block + _FLOAT * (sums + solver)
 

@@ -252,7 +252,7 @@ class _Run:
     ) -> dict[str, Any]:
         """Write the exports and the report, and move them into place."""
         self.progress.step(f"Writing {self.workspace.out}")
-        report = self.report | self.text.describe(windows)
+        report: dict[str, Any] = self.report | self.text.describe(windows)
         with self.workspace.publishing() as folder:
             with self.workspace.watch("exporting"):
                 written = self.choice.exports.write(

@@ -132,14 +132,14 @@ def _dtype(source: Source, device: torch.device) -> torch.dtype:
 
 def _multiplies_bfloat16() -> bool:
     """Whether the processor has instructions for it."""
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    capabilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))
 
 
 @contextlib.contextmanager
 def _loaded(source: Source, device: torch.device) -> Iterator[None]:
     """The model with all that text meets on the device, and a tied weight there once."""
-    dtype, tensors = _dtype(source, device), {}
+    dtype, tensors = _dtype(source, device), dict[str, torch.Tensor]()
     first: dict[torch.Tensor, str] = {}
     for name in source.parameters():
         partner = first.setdefault(source.model.get_parameter(name), name)

@@ -63,7 +63,7 @@ def write(
             layers[name] = LayerShape(tensor.shape, tensor.format, tensor.axis)
         elif tensor.ndim == 2 and name.endswith(".weight"):
             floats.append(name)
-    plan, sizes = Plan.of(layers, names, config, origin), []
+    plan, sizes = Plan.of(layers, names, config, origin), list[int]()
 
     def stored() -> Iterator[dict[str, np.ndarray]]:
         for whole in names:
@@ -75,10 +75,11 @@ def write(
                 else:
                     yield {name: tensor}
         for name in origin.activations.cache_scales:
-            yield {name: np.float32([origin.activations.scales[name]])}
+            yield {name: np.array([origin.activations.scales[name]], np.float32)}
 
     write_shards(folder, stored())
-    changes = {"dtype": plan.loaded_dtype, "quantization_config": plan.description(floats)}
+    changes: dict[str, Any] = {"dtype": plan.loaded_dtype}
+    changes["quantization_config"] = plan.description(floats)
     if not plan.is_tied and any(is_embedding(name) or is_head(name) for name in layers):
         changes["tie_word_embeddings"] = False
     write_config(folder, config, **changes)
@@ -91,7 +92,7 @@ def _packed(plan: Plan, name: str, array: QArray) -> dict[str, np.ndarray]:
     if scale_name := plan.input_scale_name(name):
         scales = plan.origin.activations.scales
         scale = scales[name if name in scales else plan.stacks[name]]
-        packed[scale_name] = np.float32([1 / scale])  # As for a weight, theirs divides.
+        packed[scale_name] = np.array([1 / scale], np.float32)  # As for a weight, theirs divides.
     return packed
 
 

@@ -115,7 +115,8 @@ def _layer(
     if isinstance(format, NVFP4):
         scale, tensor = scale.view(np.uint8), _reciprocal(parts["_global_scale"], known)
     stored = parts["_packed"] if "_packed" in parts else parts[""].view(np.uint8)
-    return _assembled(stored, Scales(scale, zero_point, tensor), format, axis, shape)
+    scales = Scales(scale, zero_point, tensor)  # type: ignore[arg-type]
+    return _assembled(stored, scales, format, axis, shape)
 
 
 def _readings(group: _Weights, parts: dict[str, np.ndarray]) -> Iterator[_Reading]:
@@ -143,7 +144,7 @@ def _shape(group: _Weights, parts: dict[str, np.ndarray]) -> tuple[int, int] | N
         return None
     rows, width = stored.shape
     match group.type, group.num_bits, stored.dtype.name:
-        case "int", bits, "int32" if np.shape(parts.get("_shape")) == (2,):
+        case "int", bits, "int32" if np.shape(parts.get("_shape", ())) == (2,):
             columns = int(parts["_shape"][1])
             fits = (rows, width) == (parts["_shape"][0], -(-columns * bits // 32))
             return (rows, columns) if fits else None

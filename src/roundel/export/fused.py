@@ -27,5 +27,5 @@ def fused_sets(names: Iterable[str]) -> list[list[str]]:
 
 def have_one_scale(parts: Sequence[Layer]) -> bool:
     """Whether NVFP4 weights share their tensor scale. The solver gives a block's weights one."""
-    scales = [part.tensor_scale for part in parts if isinstance(part, QArray)]
+    scales = [np.asarray(part.tensor_scale) for part in parts if isinstance(part, QArray)]
     return len(np.unique(scales)) <= 1

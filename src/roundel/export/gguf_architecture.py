@@ -122,8 +122,8 @@ class _SmolLM3(Architecture):
     def _assumed(self) -> dict[str, list[object]]:
         # Despite its name, this lists the layers that do rotate: all but every fourth.
         rotates = [int(layer % 4 != 3) for layer in range(self.layers)]
-        own = {"no_rope_layers": [rotates], "attention_bias": [False], "mlp_bias": [False]}
-        return super()._assumed() | own
+        biases: dict[str, list[object]] = {"attention_bias": [False], "mlp_bias": [False]}
+        return {**super()._assumed(), "no_rope_layers": [rotates], **biases}
 
 
 class _Qwen2(Architecture):
@@ -154,8 +154,11 @@ class _Qwen3Moe(_Qwen3):
         return super().describe(writer)
 
     def _assumed(self) -> dict[str, list[object]]:
-        own = {"norm_topk_prob": [True], "decoder_sparse_step": [1], "mlp_only_layers": [None, []]}
-        return super()._assumed() | own
+        sparse: dict[str, list[object]] = {
+            "decoder_sparse_step": [1],
+            "mlp_only_layers": [None, []],
+        }
+        return {**super()._assumed(), "norm_topk_prob": [True], **sparse}
 
     def _ignored_window(self) -> int | None:
         return self.config.get("sliding_window") if self.config.get("use_sliding_window") else None

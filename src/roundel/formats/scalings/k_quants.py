@@ -64,7 +64,8 @@ class KQuantScaling(SearchedScaling):
         self, x: Array, element: Element, blocks: Blocks, costs: tuple[Array | float, ...] | None
     ) -> Scales:
         runs, over_runs = blocks.nested(self.run)
-        search = Search(x, element, runs, *(costs or (1.0, 1.0)), has_offset=self.minimum)
+        cost, luck = costs or (1.0, 1.0)
+        search = Search(x, element, runs, cost, luck, has_offset=self.minimum)
         if self.minimum:  # An offset is never positive, as dmin and m are not negative.
             above, below = runs.range(x)
             plain = search.by_range(-below, above)

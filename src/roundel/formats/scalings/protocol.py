@@ -153,8 +153,8 @@ class Scaling(abc.ABC):
 
     def into(self, x: Array, scales: Scales, blocks: Blocks) -> Array:
         """x, less any offset, over its scale."""
-        if self.has_offset:
-            x = x - self.offsets(scales.block, blocks)
+        if (offsets := self.offsets(scales.block, blocks)) is not None:
+            x = x - offsets
         return blocks.divide(x, self._of_elements(scales, blocks))
 
     def roughly_into(self, x: Array, scales: Scales, blocks: Blocks) -> Array:
@@ -164,7 +164,8 @@ class Scaling(abc.ABC):
     def out_of(self, elements: Array, scales: Scales, blocks: Blocks) -> Array:
         """Elements times their scales, plus any offsets."""
         scaled = elements * self._of_elements(scales, blocks)
-        return scaled + self.offsets(scales.block, blocks) if self.has_offset else scaled
+        offsets = self.offsets(scales.block, blocks)
+        return scaled if offsets is None else scaled + offsets
 
     def multiplied(self, stored: Array, factor: Array) -> Array:
         """Each entry of `Scales.block`, for values that are about `factor` times as large."""

@@ -73,7 +73,8 @@ class HalfScaling(SearchedScaling):
                 return grid._replace(scale=scale)
             return Grid(scale, to_float16(recentred(grid, scale, element)))
 
-        search = Search(x, element, blocks, *(costs or (1.0, 1.0)), has_offset=self.minimum)
+        cost, luck = costs or (1.0, 1.0)
+        search = Search(x, element, blocks, cost, luck, has_offset=self.minimum)
         if self.minimum:
             is_real = blocks.stacked(jnp.ones_like(x, bool))
             lowest = search.values.min(0, where=is_real, initial=jnp.inf)

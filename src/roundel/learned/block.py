@@ -90,7 +90,9 @@ class BlockFunction:
             if tapped := tap(site, product):
                 return tapped
             if is_ragged(site.eqn):
-                return lambda *args: each_expert(lambda *own: product(*own[:4]), site, *args, None)
+                return lambda lhs, rhs, key: each_expert(
+                    lambda *own: product(*own[:4]), site, lhs, rhs, key, None
+                )
             return functools.partial(product, site) if is_readable_product(site.eqn) else None
 
         inputs = jax.tree.map(spread, batch.inputs) if self.spreads else batch.inputs

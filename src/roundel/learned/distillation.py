@@ -114,7 +114,8 @@ class Distillation:
         targets = jax.tree.map(lambda y: y[index], self.targets)
         precision = self.blocks[-1].fit.precision
         batch = stream.samples(self.head.side_inputs, targets)
-        return *_cost(self.head.objective, precision, *self.head[1:3], batch), tape
+        cost, gradients = _cost(self.head.objective, precision, *self.head[1:3], batch)
+        return cost, gradients, tape
 
     @functools.cached_property
     def _keys(self) -> np.ndarray:

@@ -138,18 +138,18 @@ def backward(
 
         return sums, stream.map(of_batch, side_inputs, sent)
 
-    objective, *head = model.loaded_head()
+    objective, params, side_inputs = model.loaded_head()
     size = model.head_batch_size or stream.batch_size
     ending = dataclasses.replace(stream, batch_size=size)
-    sums, gradients = through(ending, objective, model.head_layers, *head)
-    del head
+    sums, gradients = through(ending, objective, model.head_layers, params, side_inputs)
+    del params
     advance(0.1)
     yield Probed(None, sums, gradients)
 
     for number, (name, fit) in reversed(list(enumerate(model.fits.items()))):
         stored = store[f"probe-{number}"]
         leaves = [np.asarray(stored[str(place)]) for place in range(len(stored))]
-        stream.x = structures[number].unflatten(leaves)
+        stream.x = jax.tree.unflatten(structures[number], leaves)
         parts = fit.block.in_float, fit.layers, *model.loaded(name)
         sums, gradients = through(stream, *parts, gradients)
         yield Probed(name, sums, gradients)
@@ -169,6 +169,7 @@ def _through(
 ) -> tuple[PyTree, Sums]:
     """A block is sent the batch's targets as its gradients. A head makes its own noise."""
     if isinstance(block, Objective):
+        assert key is not None
         function, sent = block.head, []
         gradients = functools.partial(block.noise, mask=batch.mask, key=key)
     else:

@@ -78,7 +78,7 @@ class Stages:
         fields = [entry.pop(_HISTORY + field, None) for field in History._fields[:-1]]
         if fields[0] is None:
             return entry, None
-        return entry, History(*fields, dict.fromkeys(self.model.fits[name].tied, True))
+        return entry, History._make([*fields, dict.fromkeys(self.model.fits[name].tied, True)])
 
     def whole_model(
         self,

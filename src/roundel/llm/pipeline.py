@@ -104,6 +104,7 @@ def quantize_model(
     stages = Stages(planned.model, key, kept, lambda text: note(WARNING + text), **options)
     clock = _Clock(progress, 0 if held_out is None else _MEASURE * len(held_out))
     job = _Job(planned, stages, settings, clock, note)
+    weights_of: Callable[[str], Flat]
     if tokens is None or not settings.needs_data:
         clock.total += 1
         ends, weights_of = planned.tables.nearest() if planned.tables else {}, job.nearest
@@ -211,7 +212,7 @@ class _Job:
         self, ends: Flat, weights_of: Callable[[str], Flat], tokens: np.ndarray
     ) -> dict[str, tuple[float, float]]:
         planned, model, errors = self.planned, self.planned.model, {}
-        starts = {}, ends, planned.tables.nearest() if planned.tables else {}
+        starts: list[Flat] = [{}, ends, planned.tables.nearest() if planned.tables else {}]
         streams = [planned.embedded(tokens, planned.embedder(own)) for own in starts]
         for name, fit in model.fits.items():
             (params, side_inputs), key = model.loaded(name), self.stages.key_of(name)

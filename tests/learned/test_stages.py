@@ -9,8 +9,8 @@ import pytest
 
 import roundel as rd
 from roundel.learned import distillation, probe, solver
+from roundel.learned.aiming import Aim
 from roundel.learned.distillation import Distillation, Ending, QuantizedBlock
-from roundel.learned.hessians import closing_sums
 from roundel.learned.layers import Layer
 from roundel.learned.taps import gram
 from roundel.learned.weights import Weight
@@ -126,13 +126,17 @@ def test_no_pass_through_a_block_leaves_its_precision_to_the_device():
     fit, (objective, head, _) = own.model.fits["layers.0"], own.model.loaded_head()
     x = own.embedded(toy.windows(1)).x
     batch = own.embedded(toy.windows(1)).samples((), x)
+    pair = batch._replace(targets=(x, None))
     measure = jax.tree_util.Partial(probe._FisherSums("float32", 100))
 
     def passes(params, head):
         return (
             probe._through(objective, (), "float32", measure, head, batch, KEY),
             probe._through(fit.block, fit.layers, "float32", measure, params, batch, None),
-            closing_sums(fit.block, fit.layers[0], "float32", True, params, batch, KEY),
+            *(
+                Aim(fit.block, layer, kind, "float32", True).of_batch(params, params, pair, 1, KEY)
+                for layer, kind in [(fit.layers[0], "inner"), (fit.layers[-1], "closing")]
+            ),
             distillation._cost(objective, "float32", head, head, batch),
         )
 

@@ -11,7 +11,7 @@ from roundel.arrays import noise
 from roundel.learned.block import BlockFunction, Flat
 from roundel.learned.layers import Layer
 from roundel.learned.samples import Samples, floats
-from roundel.learned.taps import Sums, cross, gram, power, tapped
+from roundel.learned.taps import Sums, gram, tapped
 
 _POOLED_ROWS = 0.25
 """How many rows of the experts' pooled Hessian each one is given, for each of its inputs."""
@@ -28,11 +28,8 @@ class Hessians:
     diagonal: bool = False
 
     @functools.partial(jax.jit, static_argnums=0)
-    def of_batch(
-        self, params: Flat, batch: Samples, token_weights: dict[str, Array]
-    ) -> tuple[PyTree, Sums]:
-        """The block's output, and the batch's sums. Weights are by layer, and broadcast to
-        [samples, tokens]."""
+    def of_batch(self, params: Flat, batch: Samples, token_weights: dict[str, Array]) -> Sums:
+        """The batch's sums. Weights are by layer, and broadcast to [samples, tokens]."""
 
         def measure(layer: Layer, x: Array, g: Array) -> dict[str, Array]:
             sums = {}
@@ -48,12 +45,8 @@ class Hessians:
                 return {"hessian": jnp.square(x).sum(0)}
             return sums | {"hessian": gram(x, self.precision or "float32")}
 
-        def any_gradients(output: PyTree) -> list[Array]:
-            return [noise.uniform(jnp.zeros(2, jnp.uint32), y.shape) for y in floats(output)]
-
         parts = self.block, self.layers, measure, params, batch, any_gradients
-        output, _, sums = tapped(*parts, precision=self.precision)
-        return output, sums
+        return tapped(*parts, precision=self.precision).sums
 
     def zeros(self) -> dict[str, Array]:
         rank = 1 if self.diagonal else 2
@@ -61,7 +54,7 @@ class Hessians:
 
     def __call__(self, totals: dict[str, Array], params: Flat, batch: Samples, _: Array) -> PyTree:
         """A step of `samples.fold`, for layers that are pooled."""
-        sums = self.block.in_loop(lambda: self.of_batch(params, batch, {})[1])
+        sums = self.block.in_loop(lambda: self.of_batch(params, batch, {}))
         return {name: total + sums[name]["hessian"] for name, total in totals.items()}
 
 
@@ -75,33 +68,6 @@ def hessian_of(layer: Layer, sums: dict[str, Array]) -> Array:
     return hessian + _POOLED_ROWS * layer.shape[0] / rows * hessian.sum(axis, keepdims=True)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def closing_sums(
-    block: BlockFunction,
-    layer: Layer,
-    precision: str,
-    is_relative: bool,
-    params: Flat,
-    batch: Samples,
-    key: Array,
-) -> Sums:
-    """A closing layer's Hessian, and its misses: Σ x mᵀ, with m what the block's output lacks.
-
-    Where later layers normalise each token, it is the token's relative error that counts.
-    """
-    (target,) = (y.astype(jnp.float32) for y in floats(batch.targets))
-    sizes = power(target).reshape(-1, 1)
-    root = jnp.maximum(sizes, 1e-8 * sizes.mean()) ** -0.5 if is_relative else 1.0
-
-    def measure(layer: Layer, x: Array, missed: Array) -> dict[str, Array]:
-        if batch.mask is not None:
-            x = jnp.where((missed != 0).any(-1, keepdims=True), x, 0)
-        x, missed = root * x, root * missed
-        return {"hessian": gram(x, precision), "misses": cross(x, missed, precision)}
-
-    def misses(output: PyTree) -> list[Array]:
-        # The layer's output is added straight to the block's, so this reaches it unchanged.
-        # A row of zeros would be taken for padding, as all would be where nothing is missed yet.
-        return [jnp.where(target == y, jnp.finfo(y.dtype).tiny, target - y) for y in floats(output)]
-
-    return tapped(block, [layer], measure, params, batch, misses, precision=precision, key=key).sums
+def any_gradients(output: PyTree) -> list[Array]:
+    """Gradients that are nowhere zero by chance, so that a zero row shows padding."""
+    return [noise.uniform(jnp.zeros(2, jnp.uint32), y.shape) for y in floats(output)]

@@ -156,16 +156,10 @@ class Chain:
     precision: str | None = None
     _entered: str | None = None
 
-    def enter(
-        self, name: str, forward: Callable[[Samples], PyTree] | None = None
-    ) -> tuple[Stream, PyTree]:
-        """`forward` stands in for the float block, for a caller that looks inside it."""
+    def enter(self, name: str) -> tuple[Stream, PyTree]:
         if self._entered != name:
             function, (params, side_inputs) = self.model.fits[name].block, self.model.loaded(name)
-            if forward is None:
-                self.exact.advance(function.in_float, params, side_inputs, None, self.precision)
-            else:
-                self.exact.advance_by(forward, side_inputs)
+            self.exact.advance(function.in_float, params, side_inputs, None, self.precision)
             self._entered = name
         return self.quantized, self.exact.x
 

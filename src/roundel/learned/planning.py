@@ -226,11 +226,15 @@ def _weight(survey: Survey, prefix: str, name: str, choice: Format | Quantizer) 
 
 
 def _layers(survey: Survey, weights: Sequence[Weight], apart: bool) -> tuple[Layer, ...]:
-    """The weights that have a Hessian: one for each matrix if `apart`, and else one in all."""
+    """The weights that have a Hessian, in order of use. If `apart`, each matrix has its own."""
     outputs, layers = floats(survey.output), []
     tokens = math.prod(outputs[0].shape[1:-1]) if len(outputs) == 1 else 0
     first_with: dict[object, str] = {}
-    for weight in weights:
+
+    def first_use(weight: Weight) -> int:
+        return min((site.number for site, _ in survey.uses(weight.name)), default=0)
+
+    for weight in sorted(weights, key=first_use):
         uses = survey.uses(weight.name)
         sites = [site for site, _ in uses]
         if weight.contracted is None or any(

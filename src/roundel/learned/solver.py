@@ -33,6 +33,8 @@ class Problem(NamedTuple):
     fisher_damping: ArrayLike | None = None
     misses: Array | None = None
     """The sum of each input's outer product with what the layer's output should gain."""
+    drift: Array | None = None
+    """Likewise with what the input itself lacks. Times the weight, this adds to `misses`."""
 
 
 class Solution(NamedTuple):
@@ -97,7 +99,7 @@ def _solve(
         return start._replace(ranges=start.ranges._replace(largest=largest))
 
     with jax.default_matmul_precision("highest"):
-        if problem.misses is not None:
+        if problem.misses is not None or problem.drift is not None:
             leaf = _repaired(layer, leaf, problem)
         start = weight.by_item(plain_start, leaf)
         if method in ("gptq", "yaqa") and hessian is not None:
@@ -113,11 +115,14 @@ def _repaired(layer: Layer, leaf: Array, problem: Problem) -> Array:
 
     The change C with the least Σ |Cᵀ x - miss|² + ridge solves (H + ridge) C = misses.
     """
-    assert problem.hessian is not None and problem.misses is not None
+    assert problem.hessian is not None
+    misses = 0.0 if problem.misses is None else problem.misses
+    if problem.drift is not None:
+        misses += problem.drift @ layer.to_matrices(leaf)
     unit = _typical(problem.hessian)
     hessian = problem.hessian / unit
     factor = jnp.linalg.cholesky(hessian + jnp.diag(_damping(hessian, _RIDGE)))
-    change = jax.scipy.linalg.cho_solve((factor, True), problem.misses / unit)
+    change = jax.scipy.linalg.cho_solve((factor, True), misses / unit)
     return leaf + layer.from_matrices(jnp.where(jnp.isfinite(change).all(), change, 0))
 
 

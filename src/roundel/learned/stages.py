@@ -14,18 +14,16 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from roundel.arrays import noise
-from roundel.learned import solver
 from roundel.learned.block import Flat
-from roundel.learned.descent import descend, every_layer, report_fallbacks, stored, warn
+from roundel.learned.descent import descend, report_fallbacks, stored, warn
 from roundel.learned.distillation import Distillation, Ending, QuantizedBlock, distil, is_tunable
-from roundel.learned.fit import NEAREST, Fit, History
-from roundel.learned.hessians import Hessians, closing_sums, hessian_of
+from roundel.learned.fit import NEAREST, History
+from roundel.learned.layer_by_layer import solve_in_turn
 from roundel.learned.paths import Chain, Model, Paths
 from roundel.learned.probe import Sensitivity, Store, probe, probed_samples
 from roundel.learned.samples import Samples, at_random, floats
-from roundel.learned.solver import Problem, Solution
+from roundel.learned.solver import Solution
 from roundel.learned.streams import Stream
-from roundel.learned.taps import Sums, add_to
 
 UNTUNABLE = (
     "The whole-model stage is left out: it tunes scales of 16 bits or more, and these formats "
@@ -145,46 +143,23 @@ class Stages:
     def _solved(
         self, paths: Paths, name: str, params: Flat, side_inputs: tuple[Any, ...], key: Array
     ) -> tuple[Stream, PyTree, dict[str, Solution]]:
-        """The block's inputs and targets, and its solution.
-
-        An inner layer keeps to its own float weight. A closing layer comes last, and aims at the
-        float block's output, so it makes up for the inner layers and for the blocks upstream.
-        """
+        """The block's inputs and targets, and its solution."""
         model, fit = self.model, self.model.fits[name]
-        sums: Sums = {}
         if isinstance(paths, Chain):
-            found = Sensitivity.of(self.store[f"sensitivity-{self._number(name)}"])
-            stream, targets = paths.enter(name, _gathering(fit, params, found, sums))
+            stream, float_inputs, targets = paths.quantized, paths.exact.x, None
+            sums = self.store[f"sensitivity-{self._number(name)}"]
         else:  # No gradient is known from later blocks, so the block's own loss stands in.
             stream, targets = paths.enter(name)
-            alone = dataclasses.replace(model, fits={name: fit})
+            float_inputs, alone = stream.x, dataclasses.replace(model, fits={name: fit})
             probed = stream.take(probed_samples(alone, stream.size))
-            found = Sensitivity.of(next(probe(alone, probed, key, {}, lambda share: None))[1])
-            stream.map(_gathering(fit, params, found, sums), side_inputs)
+            _, sums = next(probe(alone, probed, key, {}, lambda share: None))
+        batches = functools.partial(stream.batches, side_inputs, (float_inputs, targets))
+        found, largest = Sensitivity.of(sums), self.largest(name, params)
+        solved = solve_in_turn(fit, params, batches, found, key, model.has_head, largest)
+        if targets is None:
+            stream, targets = paths.enter(name)
         if not all(np.isfinite(np.asarray(y).sum(dtype=np.float64)) for y in floats(targets)):
             raise ValueError(f"The float model's {name} gives NaN or infinity. Check its weights.")
-
-        layers, largest = {x.name: x for x in every_layer(fit)}, self.largest(name, params)
-        solved: dict[str, Solution] = {}
-
-        def solve(leaf: str, own: dict[str, Array] | None) -> None:
-            layer, problem = layers[leaf], Problem()
-            if own is not None:
-                fisher: Any = found.fisher.get(leaf)
-                hessian, damping = hessian_of(layer, own), found.damping.get(leaf)
-                problem = Problem(hessian, fisher, damping, own.get("misses"))
-            problem = jax.device_get(problem)  # It may be spread over devices.
-            solved[leaf] = solver.solve(layer, params[leaf], problem, largest=largest)
-
-        for leaf, layer in layers.items():
-            if leaf not in found.closing:
-                solve(leaf, sums.get(layer.shares_with or leaf))
-        for leaf in found.closing:
-            sums, so_far = {}, model.decoded(params | stored(solved))
-            static = fit.block, layers[leaf], model.precision, model.has_head
-            for batch in stream.batches(side_inputs, targets):
-                add_to(sums, closing_sums(*static, so_far, batch, key))
-            solve(leaf, sums[leaf])
         report_fallbacks(fit, solved, name and f"{name}/", self.warn)
         return stream, targets, solved
 
@@ -192,25 +167,3 @@ class Stages:
 def can_tune(model: Model) -> bool:
     """Whether the whole-model stage would have anything to move."""
     return any(is_tunable(weight.format) for fit in model.fits.values() for weight in fit.weights)
-
-
-def _gathering(fit: Fit, params: Flat, found: Sensitivity, sums: Sums) -> Callable[..., PyTree]:
-    """The float block as a function of a batch, which adds its inner layers' Hessians to `sums`."""
-    sharers: dict[str, list[str]] = {}
-    for layer in fit.layers:
-        if layer.name not in found.closing:
-            sharers.setdefault(layer.shares_with or layer.name, []).append(layer.name)
-    weights = {
-        first: np.mean([found.token_weights[name] for name in names], 0)
-        for first, names in sharers.items()
-        if first in found.token_weights
-    }
-    layers = tuple(layer for layer in fit.layers if layer.name in sharers)
-    hessians = Hessians(fit.block.in_float, layers, fit.precision)
-
-    def forward(batch: Samples) -> PyTree:
-        output, own = hessians.of_batch(params, batch, weights)
-        add_to(sums, own)
-        return output
-
-    return forward

@@ -94,12 +94,6 @@ class Stream:
                 result[first : first + size] = np.asarray(leaf)[: self.size - first]
         return jax.tree.unflatten(tree, results or [])
 
-    def advance_by(
-        self, function: Callable[[Samples], PyTree], side_inputs: Sequence[Any], **options: bool
-    ) -> None:
-        self.x = self.map(function, side_inputs, overwrites=self.is_own, **options)
-        self.is_own = True
-
     def advance(
         self,
         block: BlockFunction,
@@ -110,6 +104,9 @@ class Stream:
     ) -> None:
         """Move past a block."""
         decoded = decode(jax.device_put(params))
-        self.advance_by(
-            lambda batch: block.output(decoded, batch, key, precision), side_inputs, is_masked=False
-        )
+
+        def output(batch: Samples) -> PyTree:
+            return block.output(decoded, batch, key, precision)
+
+        self.x = self.map(output, side_inputs, is_masked=False, overwrites=self.is_own)
+        self.is_own = True

@@ -79,6 +79,26 @@ def tapped(
     return Tapped(output, *pull(sent))
 
 
+def input_rows(
+    block: BlockFunction, layer: Layer, params: Flat, batch: Samples, precision: str
+) -> tuple[PyTree, Array | None]:
+    """The block's output, and the rows that the layer reads, if it is inline."""
+    seen: list[Array] = []
+
+    def watched(site: Site, product: SiteProduct, lhs: Array, rhs: Array, key: Array) -> Array:
+        y, plain = product(site, lhs, rhs, key), opened(site)
+        x, _ = _rows(plain, plain.ordered((lhs, rhs))[0].astype(jnp.float32), y)
+        seen.append(x.reshape(-1, x.shape[-1]))
+        return y
+
+    def tap(site: Site, product: SiteProduct) -> Product | None:
+        is_watched = layer.is_inline and layer.name in site.names
+        return functools.partial(watched, site, product) if is_watched else None
+
+    output = block(decode(params), batch, None, precision, tap)
+    return output, next(iter(seen), None)
+
+
 def cross(left: Array, right: Array, precision: str) -> Array:
     """leftᵀ right: the sum over rows of their outer products."""
     # On a CPU, a transpose that is fused with the arithmetic before it is slow.

@@ -1,0 +1,126 @@
+"""Aiming a layer at the float model's activations, so that it undoes some error from upstream.
+
+A layer reads x in the quantized model, and its output lacks m, the miss. Least squares on
+H = Σ x xᵀ and Σ x mᵀ moves its weight before it is rounded, as in GPTAQ and Qronos. What counts
+as the miss depends on where the output goes:
+
+- "inner": what the float model's layer gives, less what this one gives.
+- "residual": the output is added to the block's input, so that input's error is missed too.
+- "closing": the output is added straight to the block's, so all of the block's error is.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, PyTree
+
+from roundel.learned.block import BlockFunction, Flat, SiteProduct
+from roundel.learned.hessians import any_gradients
+from roundel.learned.layers import Layer
+from roundel.learned.samples import Samples, floats, with_floats
+from roundel.learned.taps import Sums, cross, gram, input_rows, power, tapped
+from roundel.rewrite.interpreter import Product
+from roundel.rewrite.sites import Site
+
+
+@dataclasses.dataclass(frozen=True)
+class Aim:
+    """Gathers the sums of one layer, which has a row for each token."""
+
+    block: BlockFunction
+    layer: Layer
+    kind: Literal["inner", "residual", "closing"]
+    precision: str
+    is_relative: bool
+    """Where later layers normalise each token, it is the token's relative error that counts."""
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def of_batch(
+        self, params: Flat, so_far: Flat, batch: Samples, token_weights: Array, key: Array
+    ) -> Sums:
+        """The "hessian", and the two parts of Σ x mᵀ: "misses", and "drift" times the weight.
+
+        `params` are the float block's, and `so_far` has the layers that are solved already. The
+        batch's targets are a pair: the float model's inputs, and its outputs or None.
+        """
+        block, layer, precision = self.block, self.layer, self.precision
+        inputs, targets = batch.targets
+        exact = batch._replace(inputs=inputs)
+        output, float_rows = input_rows(block.in_float, layer, params, exact, precision)
+        ends = inputs if self.kind == "residual" else output if targets is None else targets
+        wanted = floats(ends)[0].astype(jnp.float32)
+
+        if self.kind == "inner":
+            weights = jnp.broadcast_to(token_weights, (batch.size, layer.tokens)).reshape(-1, 1)
+        else:
+            sizes = power(wanted).reshape(-1, 1)
+            weights = 1 / jnp.maximum(sizes, 1e-8 * sizes.mean()) if self.is_relative else 1.0
+        root = jnp.sqrt(weights)
+
+        def measure(layer: Layer, x: Array, g: Array) -> dict[str, Array]:
+            is_used = True if batch.mask is None else (g != 0).any(-1, keepdims=True)
+
+            def weighted(rows: Array) -> Array:
+                return jnp.where(is_used, root * rows, 0)
+
+            sums = {"hessian": gram(weighted(x), precision)}
+            if self.kind == "closing":
+                return sums | {"misses": cross(weighted(x), weighted(g), precision)}
+            sums["drift"] = cross(weighted(x), weighted(float_rows - x), precision)
+            if self.kind == "residual":
+                missed = (wanted - floats(batch.inputs)[0]).reshape(g.shape)
+                sums["misses"] = cross(weighted(x), weighted(missed), precision)
+            return sums
+
+        def misses(output: PyTree) -> list[Array]:
+            # Sent back as a gradient, this reaches a closing layer unchanged. A row of zeros would
+            # be taken for padding, as all would be where nothing is missed yet.
+            (y,) = floats(output)
+            return [jnp.where(wanted == y, jnp.finfo(y.dtype).tiny, wanted - y)]
+
+        sent = misses if self.kind == "closing" else any_gradients
+        return tapped(
+            block, [layer], measure, so_far, batch, sent, precision=precision, key=key
+        ).sums
+
+
+def residual_layer(
+    block: BlockFunction, layers: Sequence[Layer], params: Flat, batch: Samples
+) -> str | None:
+    """The first of the inline `layers` whose output is added to the block's input."""
+    is_added = _is_added(block, tuple(layer.name for layer in layers), params, batch)
+    return next((layer.name for layer in layers if is_added.get(layer.name)), None)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _is_added(
+    block: BlockFunction, names: tuple[str, ...], params: Flat, batch: Samples
+) -> dict[str, Array]:
+    """If no gradient passes through a layer, two terms of a sum get the very same one."""
+    if len(floats(batch.inputs)) != 1:
+        return {}
+    (x,) = floats(batch.inputs)
+
+    def run(x: Array, nudges: dict[str, Array]) -> list[Array]:
+        def nudged(product: SiteProduct, site: Site, *arguments: Array) -> Array:
+            y = lax.stop_gradient(product(site, *arguments))
+            return (
+                y + nudges[site.names[0]].reshape(y.shape).astype(y.dtype)
+                if y.size == x.size
+                else y
+            )
+
+        def tap(site: Site, product: SiteProduct) -> Product | None:
+            return functools.partial(nudged, product, site) if site.names[0] in names else None
+
+        changed = batch._replace(inputs=with_floats(batch.inputs, [x]))
+        return floats(block(params, changed, None, None, tap))
+
+    output, pull = jax.vjp(run, x, dict.fromkeys(names, jnp.zeros_like(x)))
+    at_input, at_layers = pull([g.astype(output[0].dtype) for g in any_gradients(output)])
+    return {name: (g == at_input).all() & g.any() for name, g in at_layers.items()}

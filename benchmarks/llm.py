@@ -19,6 +19,7 @@ import torch
 import transformers
 
 SCORED_TOKENS = 512
+NOT_TIMED = ("loading", "exporting")
 WIKITEXT_WINDOWS, MANUAL_WINDOWS = 64, 16
 
 
@@ -36,7 +37,7 @@ def quantize(model: str, run: str, calibration: Path, folder: Path) -> dict[str,
     if method == "autoround":
         return json.loads((folder / "cost.json").read_text())
     report = json.loads((folder / "roundel.json").read_text())
-    seconds = report["seconds"]["converting"] + report["seconds"]["quantizing"]
+    seconds = sum(x for step, x in report["seconds"].items() if step not in NOT_TIMED)
     return {"seconds": seconds, "peak_gib": report["peak_memory_gib"]}
 
 

@@ -70,6 +70,9 @@ class Needs:
             stages += [_PROGRAMS + held for held in (self._probing(), self._solving())]
         if self.text.calibration is None and (self._solves or self.choice.needs_text):
             stages.append(writing.needed_bytes(self.source, self.text.count, self.text.seq_len))
+        if self._solves and (count := self.settings.written_windows(self.text.samples)):
+            needed = writing.needed_bytes(self.source, count, self.text.seq_len)
+            stages.append(needed if needed <= usable_bytes() else 0)  # Or else it is left out.
         return round(_LIBRARIES + max(stages))
 
     def state(self, whole_model: int, progress: Progress) -> dict[str, int]:
@@ -149,6 +152,7 @@ class Needs:
     def _hidden_states(self) -> int:
         """Of every window, in the float model and in the quantized one."""
         windows = math.ceil(self.text.samples * (1 + self.settings.scrambled))
+        windows += self.settings.written_windows(self.text.samples)
         return 2 * _FLOAT * windows * self.text.seq_len * self.width
 
     def _exporting(self) -> float:

@@ -26,9 +26,10 @@ from torch_bridge.pretrained.files import check_length
 from torch_bridge.pretrained.needs import Needs
 from torch_bridge.pretrained.reexport import export_again
 from torch_bridge.pretrained.result_files import find_result
+from torch_bridge.pretrained.sampling import CannotWrite
 from torch_bridge.pretrained.source import Source
 from torch_bridge.pretrained.text import Text
-from torch_bridge.pretrained.writing import write_windows
+from torch_bridge.pretrained.writing import write_more, write_windows
 
 
 def quantize_pretrained(
@@ -102,7 +103,7 @@ def quantize_pretrained(
         bits=bits,
     )
     text = Text(calibration, column, encoding, samples, seq_len)
-    if choice.is_float_file and (calibration is not None or tuning != Settings()):
+    if choice.is_float_file and (calibration is not None or tuning != Settings.preset("default")):
         raise ValueError(
             "A float file has nothing to solve for. Remove --calibration, --preset, --config and "
             "--set, or give a quantized --format."
@@ -123,7 +124,7 @@ def quantize_pretrained(
         run.begin(source, layers, given, restart)
         windows = run.write_text(source) if given is None else given
         run.spend_budget(source, model, windows)
-        result = run.solve(model, windows)
+        result = run.solve(model, windows, run.write_more(source, windows))
         return run.publish(source, result, windows)
 
 
@@ -229,7 +230,22 @@ class _Run:
         for note in self.choice.notes:
             self.progress.note(note)
 
-    def solve(self, model: LanguageModel, windows: np.ndarray | None) -> Quantized:
+    def write_more(self, source: Source, windows: np.ndarray | None) -> np.ndarray | None:
+        """Windows that the model adds to the samples, since the solver fits too few too well."""
+        count, seed = self.tuning.written_windows(self.text.samples), self.tuning.seed
+        if windows is None or not count:
+            return None
+        with self.workspace.watch("writing"):
+            store, samples = self.workspace.store("written"), windows[: self.text.samples]
+            try:
+                return write_more(source, samples, count, seed, store, self.progress)
+            except CannotWrite as error:
+                self.progress.note(f"The model adds no text to the samples: {error.reason}.")
+                return None
+
+    def solve(
+        self, model: LanguageModel, windows: np.ndarray | None, written: np.ndarray | None
+    ) -> Quantized:
         tokens, held_out = self.text.split(windows, self.progress.note)
         with self.workspace.watch("quantizing"):
             result = quantize_model(
@@ -242,6 +258,7 @@ class _Run:
                 store=self.workspace.store("tuning"),
                 progress=self.progress,
                 notify=self.progress.note,
+                written=written,
                 recipe=self.choice.serving.recipe,
             )
             self.choice.serving.measure(model, result, tokens, self.progress)

@@ -15,6 +15,14 @@ from transformers.cache_utils import DynamicLayer
 from torch_bridge.pretrained.source import Source
 
 
+class CannotWrite(ValueError):
+    def __init__(self, source: Source, reason: str) -> None:
+        super().__init__(
+            f"{source.files.name} cannot write text here: {reason}. Give --calibration."
+        )
+        self.reason = reason
+
+
 def sample(
     source: Source, tokens: torch.Tensor, draws: torch.Tensor, advance: Callable[[int], None]
 ) -> np.ndarray:
@@ -26,7 +34,7 @@ def sample(
         # A model takes its cache by the name it returns it under, which varies with transformers.
         caches = {name: x for name, x in output.items() if isinstance(x, transformers.Cache)}
         if not caches:
-            raise ValueError(f"{source.files.name} cannot write text here. Give --calibration.")
+            raise CannotWrite(source, "it keeps no cache of keys and values")
         if place == 1:
             for cache in caches.values():
                 _reserve(cache, tokens.shape[1])
@@ -36,9 +44,7 @@ def sample(
         tokens[:, place] = torch.where(tokens[:, place] < 0, drawn, tokens[:, place])
         advance(len(tokens))
     if not cumulative.isfinite().all():
-        raise ValueError(
-            f"{source.files.name} gives NaN or infinity as it writes text. Give --calibration."
-        )
+        raise CannotWrite(source, "it gives NaN or infinity")
     return tokens.cpu().numpy()
 
 

@@ -8,7 +8,9 @@ import numpy as np
 import torch
 
 from roundel.llm.calibration import adds_start_token
-from torch_bridge.pretrained.sampling import sample
+from roundel.llm.corruption import pieces_of
+from roundel.llm.memory import usable_bytes
+from torch_bridge.pretrained.sampling import CannotWrite, sample
 from torch_bridge.pretrained.source import Source
 
 _BATCH_TOKENS = 12_000
@@ -60,6 +62,28 @@ def write_windows(
                 for key in filter(wanted.__contains__, batch):
                     store[key] = {"tokens": windows[pieces[key] - rows[0]]}
     return np.concatenate([store[key]["tokens"] for key in pieces])
+
+
+def write_more(
+    source: Source,
+    samples: np.ndarray,
+    count: int,
+    seed: int,
+    store: MutableMapping[str, Any],
+    progress: Callable[[str, float, float], None],
+) -> np.ndarray:
+    """`count` more windows for `samples`.
+
+    A quarter of the larger number start freely, and bring in kinds of text that the samples lack.
+    The others go on from a piece of a sample.
+    """
+    length = samples.shape[1]
+    if needed_bytes(source, count, length) > usable_bytes():
+        raise CannotWrite(source, "it does not fit in memory whole")
+    free = min(count, max(count, len(samples)) // 4)
+    prompts = pieces_of(samples, count - free, np.random.default_rng(seed))
+    # With the same seed, the free windows would repeat samples that the model wrote.
+    return write_windows(source, count, length, seed + 1, store, progress, prompts)
 
 
 def needed_bytes(source: Source, count: int, length: int, device: torch.device = _CPU) -> int:

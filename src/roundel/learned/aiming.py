@@ -55,12 +55,10 @@ class Aim:
         ends = inputs if self.kind == "residual" else output if targets is None else targets
         wanted = floats(ends)[0].astype(jnp.float32)
 
-        if self.kind == "inner":
-            weights = jnp.broadcast_to(token_weights, (batch.size, layer.tokens)).reshape(-1, 1)
-        else:
-            sizes = power(wanted).reshape(-1, 1)
-            weights = 1 / jnp.maximum(sizes, 1e-8 * sizes.mean()) if self.is_relative else 1.0
-        root = jnp.sqrt(weights)
+        weights = jnp.broadcast_to(token_weights, (batch.size, layer.tokens))
+        if self.is_relative and self.kind != "inner":
+            weights = _relative(weights, wanted)
+        root = jnp.sqrt(weights).reshape(-1, 1)
 
         def measure(layer: Layer, x: Array, g: Array) -> dict[str, Array]:
             is_used = True if batch.mask is None else (g != 0).any(-1, keepdims=True)
@@ -84,9 +82,20 @@ class Aim:
             return [jnp.where(wanted == y, jnp.finfo(y.dtype).tiny, wanted - y)]
 
         sent = misses if self.kind == "closing" else any_gradients
-        return tapped(
-            block, [layer], measure, so_far, batch, sent, precision=precision, key=key
-        ).sums
+        parts = block, [layer], measure, so_far, batch, sent
+        return tapped(*parts, precision=precision, key=key).sums
+
+
+def _relative(weights: Array, states: Array) -> Array:
+    """Each token's weight over its mean square, but for the first token's.
+
+    That one's state is often huge, and a late block cancels it, which leaves all of its error.
+    """
+    sizes = power(states).reshape(weights.shape)
+    inverses = 1 / jnp.maximum(sizes, 1e-8 * sizes.mean())
+    if weights.shape[1] > 1:
+        inverses = inverses.at[:, 0].set(inverses[:, 1:].mean())
+    return weights * inverses
 
 
 def residual_layer(
@@ -109,11 +118,8 @@ def _is_added(
     def run(x: Array, nudges: dict[str, Array]) -> list[Array]:
         def nudged(product: SiteProduct, site: Site, *arguments: Array) -> Array:
             y = lax.stop_gradient(product(site, *arguments))
-            return (
-                y + nudges[site.names[0]].reshape(y.shape).astype(y.dtype)
-                if y.size == x.size
-                else y
-            )
+            nudge = nudges[site.names[0]].astype(y.dtype)
+            return y + nudge.reshape(y.shape) if y.size == x.size else y
 
         def tap(site: Site, product: SiteProduct) -> Product | None:
             return functools.partial(nudged, product, site) if site.names[0] in names else None

@@ -38,12 +38,10 @@ def solve_in_turn(
     for layer in fit.layers:
         if layer.name not in found.closing:
             groups.setdefault(layer.shares_with or layer.name, []).append(layer)
-    token_weights = {
-        first: np.mean([found.token_weights[layer.name] for layer in group], 0)
-        for first, group in groups.items()
-        if first in found.token_weights
-    }
     solved: dict[str, Solution] = {}
+
+    def token_weights(group: list[Layer]) -> np.ndarray:
+        return np.mean([found.token_weights[layer.name] for layer in group], 0)
 
     def solve(layer: Layer, sums: dict[str, Array] | None) -> None:
         problem = Problem()
@@ -62,7 +60,7 @@ def solve_in_turn(
 
     def solve_aimed(group: list[Layer], aim: Aim) -> None:
         so_far, first = decode(jax.device_put(params | stored(solved))), aim.layer.name
-        weights = token_weights.get(first, 1.0)
+        weights = token_weights(group)
         sums = summed(lambda batch: aim.of_batch(params, so_far, batch, weights, key))
         for layer in group:
             solve(layer, sums[first])
@@ -71,7 +69,8 @@ def solve_in_turn(
     others = [group for group in groups.values() if group not in aimed]
     if others:
         hessians = Hessians(fit.block.in_float, tuple(x[0] for x in others), fit.precision)
-        sums = summed(lambda batch: hessians.of_batch(params, _in_float(batch), token_weights))
+        weights = {group[0].name: token_weights(group) for group in others if group[0].tokens}
+        sums = summed(lambda batch: hessians.of_batch(params, _in_float(batch), weights))
         for group in others:
             for layer in group:
                 solve(layer, sums[group[0].name])

@@ -20,7 +20,7 @@ from roundel.learned.scale_search import with_best_scales
 from roundel.learned.wavefront import compensate_both_ways
 from roundel.learned.weights import Start, Weight
 
-_DAMPING, _RIDGE = 0.12, 0.4
+_DAMPING, _RIDGE, _OUTLYING = 0.12, 0.4, 100.0
 
 
 class Problem(NamedTuple):
@@ -198,5 +198,8 @@ def _typical(hessian: Array) -> Array:
 
 
 def _damping(hessian: Array, share: ArrayLike) -> Array:
-    """A share of the mean of each diagonal entry and the typical one, which is 1 here."""
-    return share * (jnp.diagonal(hessian) + 1) / 2
+    """A share of the mean of each diagonal entry and the typical one, which is 1 here.
+
+    An outlying feature is well measured, and damping in proportion would leave its error unpaid.
+    """
+    return share * (jnp.minimum(jnp.diagonal(hessian), _OUTLYING) + 1) / 2

@@ -24,3 +24,9 @@ def corrupted(
     if windows > 1 and (tokens[:, 0] == tokens[0, 0]).all():  # The model's start token.
         result[:, 0] = tokens[0, 0]
     return result
+
+
+def pieces_of(tokens: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
+    """`count` prompts, each an eighth of a window long and cut at a random place."""
+    whole = corrupted(tokens, count, 0.0, 1, random)
+    return whole[:, : max(tokens.shape[1] // 8, 1)]

@@ -26,7 +26,7 @@ from roundel.llm.planned import Planned
 from roundel.llm.settings import Settings
 
 # In the clock's units, for each window.
-_PROBE, _ENDS, _SOLVE, _REPLAY, _TARGETS, _MODEL_STEP, _MEASURE = 4.5, 4.0, 4.5, 2.0, 1.0, 5.0, 3.5
+_PROBE, _ENDS, _SOLVE, _REPLAY, _TARGETS, _MODEL_STEP, _MEASURE = 4.5, 4.0, 7.5, 2.0, 1.0, 5.0, 3.5
 
 
 class Quantized(NamedTuple):
@@ -63,6 +63,7 @@ def quantize_model(
     *,
     length: int | None = None,
     recipe: Any = None,
+    written: np.ndarray | None = None,
     store: Store | None = None,
     progress: Callable[[str, float, float], None] = lambda label, done, total: None,
     notify: Callable[[str], None] = lambda note: None,
@@ -78,6 +79,7 @@ def quantize_model(
       settings: the settings.
       length: the model's window length, for when there are no windows to show it.
       recipe: as for `learn_blocks`, to quantize the blocks' activations meanwhile.
+      written: more windows for the blocks' solver, such as the model's continuations of `tokens`.
       store: where finished work is kept. Given the same arguments and the store of a run that was
         cut short, the result has the bits of an unbroken run. Memory is only independent of depth
         if the store is on disk.
@@ -110,7 +112,7 @@ def quantize_model(
         ends, weights_of = planned.tables.nearest() if planned.tables else {}, job.nearest
         clock.advance("Rounding", 1)
     else:
-        ends, weights_of = job.all_stages(tokens)
+        ends, weights_of = job.all_stages(tokens, tokens[:0] if written is None else written)
     errors = {} if held_out is None else job.errors(ends, weights_of, held_out)
     note(cautions.about_errors(errors) if errors else None)
     weights = _Weights(planned, ends, functools.lru_cache(1)(weights_of))
@@ -161,7 +163,9 @@ class _Job:
         stored = {w.name: solver.nearest(w, params[w.name], largest).stored for w in weights}
         return jax.device_get(stored)
 
-    def all_stages(self, tokens: np.ndarray) -> tuple[Flat, Callable[[str], Flat]]:
+    def all_stages(
+        self, tokens: np.ndarray, written: np.ndarray
+    ) -> tuple[Flat, Callable[[str], Flat]]:
         """The quantized ends, and a function that gives each block's weights."""
         planned, stages, clock, store = self.planned, self.stages, self.clock, self.stages.store
         config, vocabulary = planned.model.config, planned.head.output.shape[-1]
@@ -171,7 +175,7 @@ class _Job:
         corrupt = functools.partial(corrupted, tokens, vocabulary=vocabulary, random=random)
         # Without these, rounding errors gather in directions that only other kinds of text use.
         batches = math.ceil(self.settings.scrambled * len(tokens) / config.batch_size)
-        windows = np.concatenate([tokens, corrupt(batches * config.batch_size, HEAVILY)])
+        windows = np.concatenate([tokens, written, corrupt(batches * config.batch_size, HEAVILY)])
         unseen = corrupt((steps + 1) * size if steps else 0, LIGHTLY)
 
         probed, count = probed_samples(planned.model, len(tokens)), len(planned.model.fits)

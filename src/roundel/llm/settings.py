@@ -1,6 +1,7 @@
 """The settings for quantizing a language model, and their presets."""
 
 import dataclasses
+import math
 from typing import Any, Literal, Self
 
 import jax
@@ -12,9 +13,10 @@ from roundel.spelling import did_you_mean
 
 PRESETS: dict[str, dict[str, Any]] = {
     "nearest": {"method": "nearest", "model_steps": 0},
-    "fast": {"probe_size": 7, "model_steps": 0},
-    "default": {},
-    "best": {"probe_size": 28, "scrambled": 0.5, "model_steps": 128},
+    # Text that the model writes does the work of scrambled windows, and does it better.
+    "fast": {"scrambled": 0.0, "written": 0.25, "probe_size": 7, "model_steps": 0},
+    "default": {"scrambled": 0.0},
+    "best": {"scrambled": 0.0, "written": 6.0, "probe_size": 42, "model_steps": 128},
 }
 
 
@@ -33,6 +35,8 @@ class Settings(Config):
       model_batch_size: the windows in each of those steps.
       precision: of the operands of matmuls. "auto" is bfloat16 where the device has units for it.
       memory_gib: the most that the whole-model stage may need. By default, 80% of the device's.
+      written: more windows, which the model writes, as a share of the calibration's. Most go on
+        from a piece of the calibration text. `quantize_pretrained` has them written.
 
     >>> Settings.preset("Fast", seed=3).seed
     3
@@ -47,25 +51,27 @@ class Settings(Config):
     model_batch_size: int = 2
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     memory_gib: float | None = None
+    written: float = 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         least = {"batch_size": 1, "probe_size": 1, "model_batch_size": 1, "seed": 0}
-        for name, bound in (least | {"scrambled": 0, "model_steps": 0}).items():
+        for name, bound in (least | {"scrambled": 0, "written": 0, "model_steps": 0}).items():
             if getattr(self, name) < bound:
                 raise ValueError(f"{name} must be at least {bound}, not {getattr(self, name)}.")
         # Each of these sizes an array before the first step.
-        for name, bound in {"batch_size": 4096, "model_batch_size": 4096, "scrambled": 64}.items():
+        most = {"batch_size": 4096, "model_batch_size": 4096, "scrambled": 64, "written": 64}
+        for name, bound in most.items():
             if getattr(self, name) > bound:
                 raise ValueError(f"{name} must be at most {bound}, not {getattr(self, name)}.")
         if self.memory_gib is not None and self.memory_gib <= 0:
             raise ValueError(f"memory_gib must be positive, not {self.memory_gib}.")
         if not self.needs_data and (
-            self.model_steps or self._changed("seed", "probe_size", "scrambled")
+            self.model_steps or self._changed("seed", "probe_size", "scrambled", "written")
         ):
             raise ValueError(
                 "Nearest rounding takes no steps and reads no data. Choose the preset nearest, "
-                "and leave seed, probe_size, scrambled and model_steps as it has them."
+                "and leave seed, probe_size, scrambled, written and model_steps as it has them."
             )
         if not self.model_steps and self._changed("model_batch_size", "memory_gib"):
             raise ValueError(
@@ -91,6 +97,10 @@ class Settings(Config):
         size = own.model_batch_size if own.model_steps else None
         stage = {"model_steps": own.model_steps, "model_batch_size": size}
         return RoundingConfig.preset("yaqa", **shared, **stage)
+
+    def written_windows(self, samples: int) -> int:
+        """How many windows the model is to write for so many of calibration text."""
+        return math.ceil(self.written * samples) if self.needs_data else 0
 
     @property
     def needs_data(self) -> bool:

@@ -10,7 +10,7 @@ from roundel.arrays.files import load, save
 
 _SUFFIX = ".safetensors"
 _PIECE = re.compile(
-    r"(text/text-\d+|tuning/((probe|sensitivity|block)-\d+|scales|ends|costs))\.safetensors"
+    r"((text|written)/text-\d+|tuning/((probe|sensitivity|block)-\d+|scales|ends|costs))\.safetensors"
 )
 
 Checksums = dict[str, str]

@@ -22,7 +22,7 @@ from roundel.runs.resuming import WAY_OUT, require_same_run
 VERSION = 2
 """Version 1 had no checksums."""
 _LOCK, _RUN = "roundel.lock", "roundel-run.json"
-_STAGES = ("text", "tuning")
+_STAGES = ("text", "written", "tuning")
 _NEW, _OLD = "output/new", "output/old"
 _PARTIAL = re.compile(r"\.([^/]+)\.\d+\.partial$")
 """How `write_whole` names a file until it is complete."""

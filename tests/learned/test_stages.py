@@ -82,12 +82,14 @@ def test_the_solver_takes_little_more_than_a_step_for_each_input(shape):
     assert inputs <= steps <= 1.35 * inputs
 
 
-def test_a_layer_undoes_most_of_a_linear_error_in_its_inputs():
+@pytest.mark.parametrize("given", ["misses", "drift"])
+def test_a_layer_undoes_most_of_a_linear_error_in_its_inputs(given):
     random = np.random.default_rng(0)
     x, w = random.normal(size=(200, 6)), random.normal(size=(6, 5))
     seen = x @ (np.eye(6) + 0.1 * random.normal(size=(6, 6)))
     weight = Weight("w", w.shape, np.dtype("float32"), rd.FixedPoint(16, 12), -1, (0,))
-    stored = solved(weight, w, seen.T @ seen, misses=seen.T @ (x - seen) @ w)
+    drift = seen.T @ (x - seen)
+    stored = solved(weight, w, seen.T @ seen, **{given: drift if given == "drift" else drift @ w})
     before, after = (np.square(seen @ each - x @ w).sum() for each in (w, rd.decode(stored)))
     assert after < 0.35 * before
 

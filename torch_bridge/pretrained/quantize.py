@@ -114,6 +114,8 @@ def quantize_pretrained(
         return export_again(earlier, quantize_pretrained, arguments)
 
     with workspace.claimed(), Progress(quiet) as progress:
+        if not restart:
+            tuning = tuning.resumed(preset, settings or {}, workspace.stored("settings"))
         run = _Run(choice, text, tuning, workspace, progress, {"preset": preset})
         source = run.open(name_or_folder, trust_remote_code)
         if choice.is_float_file:

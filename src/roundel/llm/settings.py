@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 import jax
@@ -18,6 +19,12 @@ PRESETS: dict[str, dict[str, Any]] = {
     "default": {"scrambled": 0.0},
     "best": {"scrambled": 0.0, "written": 6.0, "probe_size": 42, "model_steps": 128},
 }
+_FIRST_PRESETS: dict[str, dict[str, Any]] = {
+    "fast": {"written": 0.0, "probe_size": 7, "model_steps": 0},
+    "default": {"written": 0.0},
+    "best": {"written": 0.0, "scrambled": 0.5, "probe_size": 28, "model_steps": 128},
+}
+"""Those of version 0.1.0, with which its unfinished runs go on."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,3 +123,11 @@ class Settings(Config):
                 f"The presets are {', '.join(PRESETS)}."
             )
         return cls.from_dict(PRESETS[plain], **overrides)
+
+    def resumed(self, preset: str, changes: Mapping[str, Any], stored: object) -> Self:
+        """These, unless `stored` are the settings that version 0.1.0 made of the same options."""
+        first = _FIRST_PRESETS.get(preset.strip().lower())
+        if first is None or not isinstance(stored, dict):
+            return self
+        earlier = self.from_dict(first | dict(changes))
+        return earlier if stored.items() <= earlier.on_these_devices().to_dict().items() else self

@@ -107,6 +107,12 @@ class Workspace:
     def can_resume(self) -> bool:
         return (self.folder / _RUN).exists() and bool(self._pieces())
 
+    def stored(self, key: str) -> object:
+        """An entry of the unfinished run's recipe, or None. `begin` reports a damaged run."""
+        with contextlib.suppress(ValueError):
+            return self._read_run()["recipe"].get(key) if self.can_resume else None
+        return None
+
     def begin(self, recipe: dict[str, Any], restart: bool, note: Callable[[str], None]) -> bool:
         """Go on with the run that `recipe` describes. Returns whether any of its work is kept."""
         self._recipe = json.loads(json.dumps(recipe))
@@ -145,9 +151,9 @@ class Workspace:
         run = self._read_run()
         before = run["recipe"]
         if run["version"] == 1:
-            # Its pieces serve this version too, and it lacks the settings that came later.
-            before["versions"] = self._recipe["versions"]
-            before["settings"] = self._recipe["settings"] | before.get("settings", {})
+            before["versions"] = self._recipe["versions"]  # Its pieces serve this version too.
+        # It lacks the settings that came later.
+        before["settings"] = self._recipe["settings"] | before.get("settings", {})
         require_same_run(self.folder, before, self._recipe)
         note(f"Resuming from {self.folder.name}.")
         self.watch.add(run["seconds"])

@@ -184,6 +184,16 @@ def test_a_run_that_the_first_release_left_resumes(run, llama, tmp_path, monkeyp
     assert all(block["error"] < block["nearest_error"] for block in report["blocks"].values())
 
 
+def test_written_text_changes_the_result_and_a_model_too_large_to_write_says_so(
+    run, tmp_path, monkeypatch
+):
+    run("with"), run("without", settings=SETTINGS | {"written": 0})
+    assert weights(tmp_path / "with") != weights(tmp_path / "without")
+    monkeypatch.setattr(writing, "usable_bytes", lambda: 1)
+    assert any("adds no text" in note for note in run()["notes"])
+    assert weights(tmp_path / "out") == weights(tmp_path / "without")
+
+
 def test_a_disk_that_is_too_small_is_refused_before_converting(nearest, tmp_path, monkeypatch):
     report = nearest(out="first", export="compressed-tensors,dequantized")
     needed, written = report["needs"]["disk"], sum(x["bytes"] for x in report["exports"].values())

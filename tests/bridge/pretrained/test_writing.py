@@ -78,5 +78,13 @@ def test_a_model_that_overflows_is_reported(tmp_path):
     model = tiny.build("llama")
     model.model.norm.weight.data *= torch.inf
     model.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="NaN or infinity as it writes"):
+    with pytest.raises(ValueError, match="cannot write text here: it gives NaN or infinity"):
         write(Source(tmp_path))
+
+
+def test_more_windows_go_on_from_pieces_of_the_samples_or_start_freely(llama):
+    samples = np.arange(1, 129, dtype=np.int32).reshape(4, 32)
+    windows = writing.write_more(Source(llama), samples, 8, SEED, {}, lambda *_: None)
+    is_piece = (np.diff(windows[:, :4]) % 128 == 1).all(1)
+    assert windows.shape == (8, 32) and is_piece.tolist() == [True] * 6 + [False] * 2
+    assert len(np.unique(windows, axis=0)) == 8

@@ -80,7 +80,7 @@ def test_the_sums_are_those_of_least_squares_toward_the_float_model(name, kind):
     weights = mask * by_place
     if kind != "inner":
         inverses = 1 / np.square(exact if kind == "residual" else wanted).mean(-1)
-        inverses[:, 0] = inverses[:, 1:].mean()
+        inverses[:, 0] = inverses[:, 1:].mean(1, where=mask[:, 1:])
         weights = weights * inverses
     misses = sums.get("misses", 0) + (sums["drift"] @ params[name].T if "drift" in sums else 0)
     for ours, right in (sums["hessian"], x), (misses, wanted - got):

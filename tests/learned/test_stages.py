@@ -129,7 +129,7 @@ def test_no_pass_through_a_block_leaves_its_precision_to_the_device():
     x = own.embedded(toy.windows(1)).x
     batch = own.embedded(toy.windows(1)).samples((), x)
     pair = batch._replace(targets=(x, None))
-    measure = jax.tree_util.Partial(probe._FisherSums("float32", 100))
+    measure = jax.tree_util.Partial(probe.FisherSums("float32", 100))
 
     def passes(params, head):
         return (

@@ -55,16 +55,14 @@ class Aim:
         ends = inputs if self.kind == "residual" else output if targets is None else targets
         wanted = floats(ends)[0].astype(jnp.float32)
 
-        weights = jnp.broadcast_to(token_weights, (batch.size, layer.tokens))
-        if self.is_relative and self.kind != "inner":
-            weights = _relative(weights, wanted)
-        root = jnp.sqrt(weights).reshape(-1, 1)
-
         def measure(layer: Layer, x: Array, g: Array) -> dict[str, Array]:
-            is_used = True if batch.mask is None else (g != 0).any(-1, keepdims=True)
+            is_used = jnp.full(len(g), True) if batch.mask is None else (g != 0).any(-1)
+            weights = token_weights * is_used.reshape(batch.size, layer.tokens)
+            if self.is_relative and self.kind != "inner":
+                weights = _relative(weights, wanted)
 
             def weighted(rows: Array) -> Array:
-                return jnp.where(is_used, root * rows, 0)
+                return jnp.where(is_used[:, None], jnp.sqrt(weights).reshape(-1, 1) * rows, 0)
 
             sums = {"hessian": gram(weighted(x), precision)}
             if self.kind == "closing":
@@ -87,15 +85,17 @@ class Aim:
 
 
 def _relative(weights: Array, states: Array) -> Array:
-    """Each token's weight over its mean square, but for the first token's.
+    """Each token's weight over its mean square. The first token takes the others' mean factor.
 
-    That one's state is often huge, and a late block cancels it, which leaves all of its error.
+    Its state is often huge, and a late block cancels that, which leaves all of its error.
     """
-    sizes = power(states).reshape(weights.shape)
-    inverses = 1 / jnp.maximum(sizes, 1e-8 * sizes.mean())
-    if weights.shape[1] > 1:
-        inverses = inverses.at[:, 0].set(inverses[:, 1:].mean())
-    return weights * inverses
+    is_used = weights > 0
+    sizes = jnp.where(is_used, power(states).reshape(weights.shape), 0)
+    floor = 1e-8 * sizes.mean(1, keepdims=True)
+    inverses = jnp.where(is_used, 1 / jnp.maximum(sizes, floor), 0)
+    others = is_used[:, 1:].sum(1)
+    first = jnp.where(others > 0, inverses[:, 1:].sum(1) / others, inverses[:, 0])
+    return weights * inverses.at[:, 0].set(first)
 
 
 def residual_layer(

@@ -44,7 +44,7 @@ class Saves:
         monkeypatch.setattr(pieces, "save", self)
 
     def __call__(self, path, value, save=pieces.save):
-        self.names.append(path.stem)
+        self.names.append(path.stem if path.parent.name != "written" else "written")
         if len(self.names) - 1 == self.stop_at:
             raise self.error
         save(path, value)

@@ -2,8 +2,9 @@
 
     python -m benchmarks.llm WIKITEXT_FOLDER float int3-g64:default int3-g64:autoround
 
-A run is "float", or a format and then a preset or "autoround". Each has its own process, and one
-whose folder is already in --out is not made again. AutoRound needs the packages in `peers.txt`.
+A run is "float", or a format and then a preset or "autoround". "bits3.25" is a budget in place of a
+format, and "default-unaided" has no calibration file. Each run has its own process, and one whose
+folder is already in --out is not made again. AutoRound needs the packages in `peers.txt`.
 """
 
 import argparse
@@ -29,9 +30,11 @@ def quantize(model: str, run: str, calibration: Path, folder: Path) -> dict[str,
     if method == "autoround":
         command = ["benchmarks.llm_autoround", model, format, calibration, folder]
     else:
-        command = ["roundel", "quantize", model, "--format", format, "--preset", method]
-        command += ["--calibration", calibration, "--samples", 128, "--seq-len", 256]
-        command += ["--out", folder]
+        preset = method.removesuffix("-unaided")
+        choice = ["--bits", format[4:]] if format.startswith("bits") else ["--format", format]
+        command = ["roundel", "quantize", model, *choice, "--preset", preset, "--out", folder]
+        command += ["--samples", 128, "--seq-len", 256]
+        command += ["--calibration", calibration] if preset == method else []
     if not folder.exists():
         subprocess.run([sys.executable, "-m", *map(str, command)], check=True)
     if method == "autoround":

@@ -67,7 +67,7 @@ class _ReservedLayer(DynamicLayer):
 
     def __init__(self, first: DynamicLayer, length: int) -> None:
         super().__init__()
-        vars(self).update(vars(first))
+        self.__dict__.update(vars(first))
         self.room = [
             torch.nn.functional.pad(x, (0, 0, 0, length - x.shape[-2]))
             for x in (first.keys, first.values)

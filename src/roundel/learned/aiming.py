@@ -12,7 +12,7 @@ as the miss depends on where the output goes:
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,8 @@ from roundel.learned.taps import Sums, cross, gram, input_rows, power, tapped
 from roundel.rewrite.interpreter import Product
 from roundel.rewrite.sites import Site
 
+Kind: TypeAlias = Literal["inner", "residual", "closing"]
+
 
 @dataclasses.dataclass(frozen=True)
 class Aim:
@@ -34,7 +36,7 @@ class Aim:
 
     block: BlockFunction
     layer: Layer
-    kind: Literal["inner", "residual", "closing"]
+    kind: Kind
     precision: str
     is_relative: bool
     """Where later layers normalise each token, it is the token's relative error that counts."""
@@ -67,6 +69,7 @@ class Aim:
             sums = {"hessian": gram(weighted(x), precision)}
             if self.kind == "closing":
                 return sums | {"misses": cross(weighted(x), weighted(g), precision)}
+            assert float_rows is not None
             sums["drift"] = cross(weighted(x), weighted(float_rows - x), precision)
             if self.kind == "residual":
                 missed = (wanted - floats(batch.inputs)[0]).reshape(g.shape)

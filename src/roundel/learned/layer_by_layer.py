@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from roundel.arrays.qarray import decode
 from roundel.learned import solver
-from roundel.learned.aiming import Aim, residual_layer
+from roundel.learned.aiming import Aim, Kind, residual_layer
 from roundel.learned.block import Flat
 from roundel.learned.descent import every_layer, stored
 from roundel.learned.fit import Fit
@@ -82,7 +82,7 @@ def solve_in_turn(
     residual = inline and residual_layer(fit.block.in_float, inline, params, next(iter(batches())))
     for group in aimed:
         is_residual = [layer.name for layer in group] == [residual]
-        kind = "residual" if is_residual else "inner"
+        kind: Kind = "residual" if is_residual else "inner"
         solve_aimed(group, Aim(fit.block, group[0], kind, fit.precision, is_relative))
     for layer in fit.layers:
         if layer.name in found.closing:

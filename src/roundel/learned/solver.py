@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from roundel.arrays.qarray import QArray
@@ -28,7 +29,7 @@ class Problem(NamedTuple):
 
     hessian: Array | None = None
     """H, or its diagonal for the method "search". Without it, all errors cost alike."""
-    fisher: Array | None = None
+    fisher: Array | np.ndarray | None = None
     """G. Without it, no output makes up for another."""
     fisher_damping: ArrayLike | None = None
     misses: Array | None = None
@@ -172,7 +173,7 @@ def _shifted(weight: Weight, inputs: Feedback, problem: Problem, *matrices: Arra
     if problem.fisher is None:
         return inputs.unsorted(compensate(weight, values, scale, zero, inputs.shares))
     damping = 0.0 if problem.fisher_damping is None else problem.fisher_damping
-    outputs, sizes = output_feedback(values, problem.fisher, damping)
+    outputs, sizes = output_feedback(values, jnp.asarray(problem.fisher), damping)
     sizes = sizes[outputs.order]
     shares = outputs.shares * (sizes[:, None] / sizes)
     values, scale, zero = (x[:, outputs.order] for x in (values, scale, zero))

@@ -62,9 +62,9 @@ class Comparison:
         return file
 
     def ours(self, mix: str, preset: str) -> Path:
-        """A file that is no larger than the mix's. Mixes within 3% share the smaller one's."""
+        """A file that is no larger than the mix's. Mixes within 10% share the smallest one's."""
         sizes = {each: self.theirs(each).stat().st_size for each in {*MIXES, mix}}
-        limit, mix = min((size, each) for each, size in sizes.items() if size > 0.97 * sizes[mix])
+        limit, mix = min((size, each) for each, size in sizes.items() if size > 0.9 * sizes[mix])
         options = ["--export", "gguf", "--size", limit, "--preset", preset]
         options += ["--calibration", self.calibration]
         options += ["--samples", SAMPLES, "--seq-len", SAMPLE_TOKENS]

@@ -51,17 +51,19 @@ class Checkpoint:
         self._keys: dict[str, str] = {}
         self.saved_names: dict[str, str] = {}
         self.untied = False
+        self._transposed: set[str] = set()
         first: dict[int, str] = {}
         for name, x in state.items():
             saved = usual_names.get(name, name)
             spellings = saved, name, saved.removeprefix(f"{model.base_model_prefix}.")
             if key := next((key for key in spellings if key in stored), None):
                 self._keys[name] = key
+            if name in parts and self._is_transposed(name, parts[name]):
+                self._transposed.add(name)
             partner = first.setdefault(id(x), name)
             if partner == name or not self._share(name, partner):
                 self.saved_names[name] = key if key and keeps_others else saved
 
-        self._transposed = {name for name in parts if self._is_transposed(name, parts[name])}
         self.missing = state.keys() - self._keys.keys() - self._apart.keys()
         matrices = {key for cuts in self._apart.values() for key in cuts}
         others = sorted(stored.keys() - self._keys.values() - matrices)

@@ -33,6 +33,8 @@ for line, mebibytes in json.loads(sys.argv[1]):
     except Exception as error:
         print(type(error).__name__, error, flush=True)
 """
+# Each large buffer is mapped alone, so that a case's need does not depend on what ran before it.
+MALLOC = {"MALLOC_MMAP_THRESHOLD_": "65536", "MALLOC_ARENA_MAX": "1"}
 WORDS = "some plain words " * 2**16  # A little over 1 MiB.
 RUN, READ = "rd.RunConfig.from_file('{}')", "read_windows('{}', letters, {}, 128).shape"
 CASES = {
@@ -87,9 +89,11 @@ def write_files(folder):
 def test_input_is_read_or_refused_under_a_cap(tmp_path):
     write_files(tmp_path)
     command = [sys.executable, "-c", CHILD, json.dumps(list(CASES))]
-    child = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=900)
+    child = subprocess.run(
+        command, cwd=tmp_path, env=os.environ | MALLOC, capture_output=True, text=True, timeout=900
+    )
     for path in tmp_path.iterdir():
         path.unlink()
     assert child.returncode == 0, child.stdout + child.stderr
-    pairs = zip(child.stdout.splitlines(), CASES.values(), strict=True)
-    assert not [printed for printed, expected in pairs if not printed.startswith(expected)]
+    printed = dict(zip(CASES, child.stdout.splitlines(), strict=True))
+    assert not {case: end for case, end in printed.items() if not end.startswith(CASES[case])}

@@ -150,8 +150,8 @@ def _arrays(path: Path, suffix: str) -> Any:
 
 def _is_json_lines(start: str) -> bool:
     try:
-        lines = itertools.islice(filter(str.strip, io.StringIO(start, newline=None)), 2)
-        return {type(json.loads(line)) for line in lines} == {dict}
+        lines = itertools.islice(re.finditer(r"\S[^\r\n]*", start), 2)
+        return {type(json.loads(line[0])) for line in lines} == {dict}
     except (ValueError, RecursionError):
         return False
 

@@ -28,6 +28,8 @@ from torch_bridge.pretrained.text import Text
 _FLOAT = 4
 _LIBRARIES, _PROGRAMS = 0.8 * 2**30, 0.7 * 2**30
 """Python with JAX, torch and transformers; and XLA's compiler with the solver's programs."""
+_BUDGET_PROGRAMS = 2**30
+"""A budget compiles its estimate, and then the solver, for many formats."""
 _STATE_ON_DISK = 0.4
 """The bytes that the whole-model stage stores for each quantized weight."""
 
@@ -73,7 +75,7 @@ class Needs:
         if self._solves and (count := self.settings.written_windows(self.text.samples)):
             needed = writing.needed_bytes(self.source, count, self.text.seq_len)
             stages.append(needed if needed <= usable_bytes() else 0)  # Or else it is left out.
-        return round(_LIBRARIES + max(stages))
+        return round(_LIBRARIES + _BUDGET_PROGRAMS * bool(self.choice.budget) + max(stages))
 
     def state(self, whole_model: int, progress: Progress) -> dict[str, int]:
         """Tell the user, and give the report's entry."""
@@ -107,7 +109,8 @@ class Needs:
         if not (self._solves or self.choice.budget):
             return 0
         inputs = self._probed_tokens() * self.width
-        return _FLOAT * sum(max(inputs, self._fisher_entries(block)) for block in self.blocks)
+        sizes = [max(inputs, self._fisher_entries(block)) for block in self.blocks]
+        return _FLOAT * (sum(sizes) + max(sizes))  # For a moment, one block has both.
 
     def _probed_tokens(self) -> int:
         return min(self.settings.probe_size * self.width, self.text.samples * self.text.seq_len)

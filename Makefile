@@ -12,8 +12,10 @@ UV := $(shell command -v uv)
 UV_INSTALL = $(UV) pip install -q --python $(@D) $(addprefix --find-links=,$(PIP_FIND_LINKS))
 INSTALL = $(if $(UV),$(UV_INSTALL),$(@D)/bin/pip install -q --no-compile)
 PYTEST = pytest -q -n auto --maxprocesses 4 --dist worksteal
+# Whole runs of the commands, and the comparisons with torch.
+END_TO_END = torch_bridge $(addprefix tests/,bridge cli export llm train)
 
-.PHONY: demo dev test test-newest lint api bench bench-compilers check-compilers device-check
+.PHONY: demo dev test test-end-to-end test-newest lint api bench bench-compilers check-compilers device-check
 
 demo: $(VENV)/.has-roundel
 	$(VENV)/bin/roundel train $(ARGS)
@@ -21,9 +23,12 @@ demo: $(VENV)/.has-roundel
 dev: $(VENV)/.has-dev
 
 # Tests start many Python processes, and each would compile torch and JAX anew.
-test: export PYTHONDONTWRITEBYTECODE :=
+test test-end-to-end: export PYTHONDONTWRITEBYTECODE :=
 test: dev
-	$(VENV)/bin/$(PYTEST) $(ARGS)
+	$(VENV)/bin/$(PYTEST) $(addprefix --ignore=,$(END_TO_END)) $(ARGS)
+
+test-end-to-end: dev
+	$(VENV)/bin/$(PYTEST) $(END_TO_END) $(ARGS)
 
 test-newest: $(NEWEST)/.has-newest
 	$(NEWEST)/bin/$(PYTEST) $(ARGS)

@@ -212,3 +212,16 @@ def test_blocks_resume_from_a_store_to_the_same_bits(tmp_path, room):
 def test_stages_that_cannot_run_are_refused_at_once(options, message):
     with pytest.raises(ValueError, match=message):
         rd.learn_blocks(BLOCKS, X, FORMAT, key=KEY, **{"config": TUNED, "head": HEAD} | options)
+
+
+@pytest.mark.parametrize(("layout", "tokens"), [("NHWC", 12), ("NCHW", 0)])
+def test_a_convolution_is_aimed_only_if_its_channels_come_last(layout, tokens):
+    def apply(params, x):
+        numbers = layout, "HWIO", layout
+        return x + jax.lax.conv_general_dilated(x, params["w"], (1, 1), "SAME", None, None, numbers)
+
+    # As many channels as columns, so that either layout has 12 rows of 4.
+    batch = Samples(normal(0, *({"H": 3}.get(axis, 4) for axis in layout)))
+    survey = Survey.of(apply, {"w": normal(1, 3, 3, 4, 4)}, batch)
+    (layer,) = plan({"": survey}, "int3-g4", None, SOLVED)[""].layers
+    assert layer.tokens == tokens

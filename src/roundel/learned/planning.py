@@ -255,11 +255,16 @@ def _layers(survey: Survey, weights: Sequence[Weight], apart: bool) -> tuple[Lay
                 reads = id(input), site.contracted(1 - site.weight_side), str(site.eqn.params)
                 window = site.eqn.primitive is conv_general_dilated_p and site.shapes[1]
                 first = first_with.setdefault((jaxpr, reads, window, rows), weight.name)
-                layer = dataclasses.replace(
-                    layer, shares_with=first, tokens=tokens * (rows == tokens)
-                )
+                is_per_token = rows == tokens and not (window and _has_channels_first(site))
+                layer = dataclasses.replace(layer, shares_with=first, tokens=tokens * is_per_token)
         layers.append(layer)
     return tuple(layers)
+
+
+def _has_channels_first(site: Site) -> bool:
+    """Such a convolution's rows are not its output's last axis, even if they are as many."""
+    _, channels, *places = site.eqn.params["dimension_numbers"].out_spec
+    return bool(channels != len(places) + 1)
 
 
 def _layer_axes(survey: Survey, weight: Weight) -> int:

@@ -20,9 +20,17 @@ from roundel.learned.solver import Problem, Solution
 
 
 def descend(
-    fit: Fit, params: Flat, samples: Samples, key: Array, solved: dict[str, Solution] | None = None
+    fit: Fit,
+    params: Flat,
+    samples: Samples,
+    key: Array,
+    solved: dict[str, Solution] | None = None,
+    prefix: str = "",
 ) -> tuple[Flat, History]:
-    """The leaves that the fit changes. It starts from `solved`, or else as its config says."""
+    """The leaves that the fit changes. It starts from `solved`, or else as its config says.
+
+    Warnings put `prefix` before a leaf's name.
+    """
     config = fit.config
     size, scored = min(config.batch_size, samples.size), scored_samples(config, samples)
 
@@ -49,7 +57,7 @@ def descend(
     if config.start == "nearest":
         solved = nearest
     else:
-        solved = solved or _start(fit, params, samples)
+        solved = solved or _start(fit, params, samples, prefix)
         scores[1] = score(solved)
     context = Context(params, {name: each.start for name, each in solved.items()}, scored, key)
     state = fit.initial(context, [stored(nearest), stored(solved)], scores)
@@ -70,7 +78,7 @@ def scored_samples(config: RoundingConfig, samples: Samples) -> Samples:
     return samples.take(np.arange(min(config.score_batches, samples.size // size) * size))
 
 
-def _start(fit: Fit, params: Flat, samples: Samples) -> dict[str, Solution]:
+def _start(fit: Fit, params: Flat, samples: Samples, prefix: str) -> dict[str, Solution]:
     """The search or GPTQ, in one compiled loop over the samples."""
     config, solved = fit.config, {}
     gather = Hessians(fit.block.in_float, fit.layers, diagonal=config.start == "search")
@@ -83,7 +91,7 @@ def _start(fit: Fit, params: Flat, samples: Samples) -> dict[str, Solution]:
             layer, leaf, problem, config.start, damping=config.damping
         )
     if config.start == "gptq":
-        report_fallbacks(fit, solved, "", warn)
+        report_fallbacks(fit, solved, prefix, warn)
     return solved
 
 

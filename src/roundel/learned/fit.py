@@ -27,7 +27,7 @@ NEAREST = -1
 
 
 class History(NamedTuple):
-    """What happened in a fit. A score is the loss of the stored weights on one fixed batch."""
+    """What happened in a fit. A score is the loss of the stored weights on fixed batches."""
 
     loss: Array
     """Each step's training loss."""

@@ -32,7 +32,7 @@ def solve_in_turn(
     """Each weight's solution. `batches` gives all samples, with targets as `Aim` takes them.
 
     A layer that cannot be aimed, as in a loop or among experts, keeps to its own float weight and
-    to the float model's Hessian.
+    to the float model's Hessian. Those are solved first, and the closing layers last.
     """
     groups: dict[str, list[Layer]] = {}  # Layers that read one input have one Hessian.
     for layer in fit.layers:

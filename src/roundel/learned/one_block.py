@@ -34,8 +34,9 @@ def learn_rounding(
     """Quantize `params` so that `apply(params, inputs, *side_inputs)` stays near `targets`.
 
     Args:
-      apply: a pure function. It is only ever called on `config.batch_size` samples, or on all of
-        them if there are fewer. Calls with the same function and shapes share a compilation.
+      apply: a pure function. It is called on `config.batch_size` samples (`model_batch_size` in
+        the whole-model stage), or on all if there are fewer. Calls with the same function and
+        shapes share a compilation.
       params: any pytree.
       inputs: a pytree of arrays with samples on axis 0.
       targets: the same, shaped like the output; usually the float block's.

@@ -96,11 +96,7 @@ class Model:
         spreads = next(iter(self.fits.values())).block.spreads
         function = dataclasses.replace(BlockFunction.of(head.apply, head.params), spreads=spreads)
         objective = Objective(function, None if head.gives == "logits" else self.config.losses())
-        return objective, self.decoded(function.flatten(head.params)), head.side_inputs
-
-    @staticmethod
-    def decoded(params: Flat) -> Flat:
-        return decode(jax.device_put(params))
+        return objective, decode(jax.device_put(function.flatten(head.params))), head.side_inputs
 
 
 def surveyed(

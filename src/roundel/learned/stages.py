@@ -131,11 +131,11 @@ class Stages:
         else:
             stream, targets = paths.enter(name)
         samples = Samples.checked(*stream.samples(side_inputs, targets))
-        changed, history = descend(fit, params, samples, key, solved)
+        changed, history = descend(fit, params, samples, key, solved, name and f"{name}/")
         if solved and history.final_step == NEAREST:
             self.warn(
-                f"The block {name!r} is rounded to nearest, which scored better than its "
-                "solution. To keep the solution, set keep_best=False."
+                f"The block{name and f' {name!r}'} is rounded to nearest, which scored better "
+                "than its solution. To keep the solution, set keep_best=False."
             )
         fields = zip(History._fields[:-1], history, strict=False)
         return changed | {_HISTORY + field: value for field, value in fields}
@@ -159,7 +159,11 @@ class Stages:
         if targets is None:
             stream, targets = paths.enter(name)
         if not all(np.isfinite(np.asarray(y).sum(dtype=np.float64)) for y in floats(targets)):
-            raise ValueError(f"The float model's {name} gives NaN or infinity. Check its weights.")
+            raise ValueError(
+                f"The float model's {name} gives NaN or infinity. Check its weights."
+                if name
+                else "The targets hold NaN or infinity. Mend or remove those samples."
+            )
         report_fallbacks(fit, solved, name and f"{name}/", self.warn)
         return stream, targets, solved
 

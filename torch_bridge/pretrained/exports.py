@@ -117,17 +117,16 @@ class Exports:
         source: Source,
         weights: Mapping[str, QArray],
         note: Callable[[str], None],
-        floats: Mapping[str, np.ndarray] | None = None,
         activations: Activations = _IN_FLOATS,
     ) -> dict[str, Any]:
         """Write each export. Returns its place and its size.
 
-        `weights`, and `floats` in the source's dtypes, replace the source's tensors. Each is asked
-        for only when its turn comes, so they may lie on the disk.
+        `weights` replace the source's tensors. Each is asked for only when its turn comes, so they
+        may lie on the disk.
         """
         config, tokenizer = source.config, source.files.tokenizer
         origin = _origin(source, activations)
-        tensors = _Tensors(source, weights, floats or {})
+        tensors = _Tensors(source, weights)
         count = sum(source.model.get_parameter(key.replace("/", ".")).numel() for key in weights)
         written = {}
         for name, writer in self.writers.items():
@@ -157,20 +156,16 @@ class Exports:
 class _Tensors(Mapping[str, Any]):
     """Every tensor to be written, by its saved name. Each is read when it is asked for."""
 
-    def __init__(
-        self, source: Source, weights: Mapping[str, QArray], floats: Mapping[str, np.ndarray]
-    ) -> None:
-        self.source, self.weights, self.floats = source, weights, floats
+    def __init__(self, source: Source, weights: Mapping[str, QArray]) -> None:
+        self.source, self.weights = source, weights
         self.names = {saved: name for name, saved in source.saved_names.items()}
-        self.keys_by_name = _by_saved_name(source, {key: key for key in (*weights, *floats)})
-        self.quantized = set(weights)
+        self.keys_by_name = _by_saved_name(source, {key: key for key in weights})
 
     def __getitem__(self, saved: str) -> np.ndarray | QArray:
-        key = self.keys_by_name.get(saved)
-        if key is not None and key in self.quantized:
-            return self.weights[key]
+        if saved in self.keys_by_name:
+            return self.weights[self.keys_by_name[saved]]
         stored: np.ndarray = to_numpy(self.source.tensor(self.names[saved]))
-        return stored if key is None else np.asarray(self.floats[key]).astype(stored.dtype)
+        return stored
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.names)

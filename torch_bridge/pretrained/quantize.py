@@ -114,8 +114,10 @@ def quantize_pretrained(
         return export_again(earlier, quantize_pretrained, arguments)
 
     with workspace.claimed(), Progress(quiet) as progress:
-        if not restart:
-            tuning = tuning.resumed(preset, settings or {}, workspace.stored("settings"))
+        stored = None if restart else workspace.stored("settings")
+        if (resumed := tuning.resumed(preset, settings or {}, stored)) != tuning:
+            tuning = resumed
+            progress.say("The unfinished run keeps the presets of 0.1.0. --restart takes today's.")
         run = _Run(choice, text, tuning, workspace, progress, {"preset": preset})
         source = run.open(name_or_folder, trust_remote_code)
         if choice.is_float_file:
@@ -279,7 +281,6 @@ class _Run:
                     source,
                     result.weights,
                     self.progress.note,
-                    result.floats,
                     self.choice.serving.activations,
                 )
                 if self.choice.budget:

@@ -1,6 +1,5 @@
 """What `--scheme` and `--kv-cache` add to a run: rounded activations, and their static scales."""
 
-import collections
 import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -22,7 +21,7 @@ from roundel.export.schemes import (
 from roundel.llm.model import LanguageModel
 from roundel.llm.pipeline import Quantized
 from roundel.llm.ranges import largest_activations
-from roundel.rules import Pattern, Rules, matches
+from roundel.rules import Pattern, Rules
 from torch_bridge.pretrained.exports import DEFAULT_FORMAT
 from torch_bridge.pretrained.source import Source
 
@@ -87,11 +86,13 @@ class Serving:
     def plan(self, source: Source, layers: Mapping[str, Layer]) -> None:
         """Find the activations to round, from the weights that will be, by "block/leaf"."""
         in_blocks = {path: layer for path, layer in layers.items() if "/" in path}
-        for pattern, scheme in self._schemes.pairs:
-            if scheme and scheme.inputs and not any(matches(pattern, x) for x in in_blocks):
+        deciding = set(map(self._schemes.first_match, in_blocks))
+        for number, (pattern, scheme) in enumerate(self._schemes.pairs):
+            if scheme and scheme.inputs and number not in deciding:
                 raise ValueError(
                     f"Activations are quantized only in the blocks, where {pattern!r} matches no "
-                    "quantized layer. Give it a format for weights alone, such as int8-channel."
+                    "quantized layer that earlier rules leave. Remove those, or give it a format "
+                    "for weights alone, such as int8-channel."
                 )
         saved_inputs = {}
         for path, layer in in_blocks.items():
@@ -129,11 +130,9 @@ class Serving:
         if not self._static:
             return
         assert tokens is not None
-        # Unlike a merged dict, this reads a block's weights only when its turn comes.
-        changed = collections.ChainMap[str, Any](result.weights, result.floats)  # type: ignore[arg-type]
         largest = largest_activations(
             model,
-            changed,
+            result.weights,
             tokens,
             lambda done, total: progress("Measuring the activations' scales", done, total),
         )

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
@@ -37,8 +36,6 @@ class Quantized(NamedTuple):
     """The held-out error after each block: of this model, and of the one rounded to nearest. It
     is the mean over tokens of the squared error, as a share of the float state's energy."""
     notes: list[str]
-    floats: Mapping[str, np.ndarray] = MappingProxyType({})
-    """The float leaves that were changed, by the same names as `weights`."""
 
 
 def plan(model: LanguageModel, length: int, format_or_rules: Any) -> dict[str, Weight]:

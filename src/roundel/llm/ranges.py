@@ -20,7 +20,7 @@ _BATCH_TOKENS = 2048
 
 def largest_activations(
     model: LanguageModel,
-    changed: Mapping[str, QArray | np.ndarray],
+    changed: Mapping[str, QArray],
     tokens: np.ndarray,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> dict[str, float]:

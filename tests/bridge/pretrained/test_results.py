@@ -119,7 +119,7 @@ def test_a_scheme_and_a_tied_embedding_are_exported_again(source, tmp_path):
     weights[embedding] = rd.encode(table, "int8-channel-absmax-bf16")
     first = tmp_path / "first"
     first.mkdir()
-    Exports("compressed-tensors").write(first, Source(source), weights, print, None, activations)
+    Exports("compressed-tensors").write(first, Source(source), weights, print, activations)
 
     second = written(first, None, tmp_path / "second")
     assert (first / "model.safetensors").read_bytes() == (second / "model.safetensors").read_bytes()

@@ -117,6 +117,7 @@ def test_weights_are_tuned_and_measured_with_the_activations_quantized(
         ("--format w8a8 --export dequantized", "Only compressed-tensors holds"),
         ("--format w4a16", "as in w4a16-g32"),
         ("--scheme fp8-block", "Use the scheme fp8"),
+        ("--scheme w8a8 --rule layers=int8-channel", "that earlier rules leave"),
     ],
 )
 def test_what_cannot_be_served_is_refused_with_the_fix(command, llama, options, message):

@@ -66,7 +66,8 @@ class Budget:
     def describe(self) -> dict[str, Any]:
         """What a resumed run must have in common with this one."""
         options = {name: list(map(option_name, own)) for name, own in self._menu.nbytes.items()}
-        digest = hashlib.sha256(json.dumps([options, self._menu.groups]).encode()).hexdigest()
+        choice = options, self._menu.groups, self._limit.size and self._menu.other_bytes
+        digest = hashlib.sha256(json.dumps(choice).encode()).hexdigest()
         return {**self._limit._asdict(), "choice_of_formats_sha256": digest}
 
     def spend(

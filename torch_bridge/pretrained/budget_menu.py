@@ -13,6 +13,7 @@ from roundel.arrays.quantize import Quantizer
 from roundel.budget.limits import Limit
 from roundel.budget.menu import Menu, Option, stored_bytes
 from roundel.export import compressed_tensors
+from roundel.export.fused import fused_sets
 from roundel.export.layers import LayerShape
 from roundel.export.schemes import Activations
 from roundel.formats.base import Format
@@ -83,6 +84,8 @@ class Tensors:
         alike = [[names[saved] for saved in group] for group in fused]
         counts = {name: math.prod(shape) for name, shape in self.shapes.items()}
         options |= {name: [None] for name in unfit}
+        # Only fused layers follow a partner into floats.
+        alike = [[n for n in g if options[n] != [None] or fused_sets(g)] for g in alike]
         notes = []
         if unfit:
             some = ", ".join(unfit[:3]) + f" and {len(unfit) - 3} more" * (len(unfit) > 3)

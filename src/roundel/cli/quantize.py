@@ -98,9 +98,12 @@ def quantize(
     If it is interrupted, the same command resumes it.
     """
     from roundel.llm.settings import Settings
+    from roundel.runs.workspace import Workspace
 
     if config and preset:
         raise ValueError("The config takes the place of a preset. Remove --preset, or --config.")
+    if rules_file or config:
+        Workspace(out, overwrite).check_inputs(rules_file, config)
     pairs = _pairs(rule, "--rule", "down_proj=int4-g64 or layers.0=skip")
     rules: list[tuple[str, Any]] = [(p, None if x.lower() in SKIP else x) for p, x in pairs]
     if rules_file:

@@ -11,9 +11,13 @@ from safetensors.torch import load_file
 
 import roundel as rd
 from roundel.budget.language_models import model_costs
+from roundel.budget.limits import Limit
 from roundel.llm.settings import Settings
+from roundel.rules import Rules
 from tests.bridge.pretrained import tiny
 from torch_bridge.pretrained import budget, quantize
+from torch_bridge.pretrained.budget_menu import Open, Tensors
+from torch_bridge.pretrained.exports import Exports
 from torch_bridge.pretrained.source import Source
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -55,6 +59,8 @@ def test_a_gguf_file_fills_its_size_resumes_and_is_made_again_by_its_rules(
 
     command(f"{line.partition(' -f ')[0]} --out again --rules out/roundel-rules.json")
     assert (tmp_path / "again/model.gguf").read_bytes() == file.read_bytes()
+    over_them = f"{line} --out out --overwrite --rules out/roundel-rules.json"
+    assert "would replace the input" in command(over_them, 2)
 
 
 def interrupt(*_, **__):
@@ -80,6 +86,14 @@ def test_a_checkpoint_fits_its_size_keeps_fused_layers_alike_and_loads(
             own = {x for name, x in layers.items() if re.search(rf"{block}\.\w+\.{fused}", name)}
             assert len(own) == 1
     assert np.isfinite(tiny.logits(tiny.load(tmp_path / "out"), [[1, 2, 3]])).all()
+
+
+@pytest.mark.parametrize(("family", "block"), [("gpt2", "h.0"), ("mixtral", "layers.0")])
+def test_a_skipped_block_leaves_the_others_to_the_budget(family, block, tmp_path):
+    source = Source(tiny.save(tmp_path / "model", family, num_hidden_layers=2))
+    tensors = Tensors(source, Exports("compressed-tensors"), Limit.of(None, 6))
+    menu, _ = tensors.menu(Rules([(block, None), ("*", Open())]))
+    assert set(menu.nbytes) == {name for name in tensors.shapes if ".1." in name}
 
 
 def test_bits_are_those_of_the_stored_codes_and_scales(command, line, tmp_path):

@@ -3,6 +3,7 @@
 import gc
 import importlib.util
 import os
+import sys
 
 import hypothesis
 import jax
@@ -65,6 +66,8 @@ def pytest_runtest_setup(item):
     if jax.config.read("jax_disable_most_optimizations") != quick:
         jax.clear_caches()  # jit does not tell the two settings apart.
     compile_quickly(quick)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)  # Or its numbers would depend on which tests ran before.
 
 
 def compile_quickly(quick):

@@ -34,7 +34,7 @@ def interrupting(batch):
         if step == INTERRUPTED_AT and not processes.is_first():
             signal.raise_signal(signal.SIGINT)
         if step >= INTERRUPTED_AT:
-            time.sleep(0.5)  # JAX looks for the signal once a second.
+            time.sleep(1)  # JAX looks for the signal once a second.
         return batch(self, seed, step, size)
 
     return patched

@@ -16,13 +16,13 @@ PRESETS: dict[str, dict[str, Any]] = {
     "nearest": {"method": "nearest", "model_steps": 0},
     # Text that the model writes does the work of scrambled windows, and does it better.
     "fast": {"scrambled": 0.0, "written": 0.25, "probe_size": 7, "model_steps": 0},
-    "default": {"scrambled": 0.0},
-    "best": {"scrambled": 0.0, "written": 6.0, "probe_size": 42, "model_steps": 128},
+    "default": {"scrambled": 0.0, "written": 2.0, "probe_size": 21},
+    "best": {"scrambled": 0.0, "written": 6.0, "probe_size": 42, "model_steps": 64},
 }
 _FIRST_PRESETS: dict[str, dict[str, Any]] = {
-    "fast": {"written": 0.0, "probe_size": 7, "model_steps": 0},
-    "default": {"written": 0.0},
-    "best": {"written": 0.0, "scrambled": 0.5, "probe_size": 28, "model_steps": 128},
+    "fast": {"probe_size": 7, "model_steps": 0},
+    "default": {},
+    "best": {"scrambled": 0.5, "probe_size": 28, "model_steps": 128},
 }
 """Those of version 0.1.0, with which its unfinished runs go on."""
 
@@ -58,7 +58,7 @@ class Settings(Config):
     model_batch_size: int = 2
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     memory_gib: float | None = None
-    written: float = 1.0
+    written: float = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -151,9 +151,8 @@ class Workspace:
         run = self._read_run()
         before = run["recipe"]
         if run["version"] == 1:
-            before["versions"] = self._recipe["versions"]  # Its pieces serve this version too.
-        # It lacks the settings that came later.
-        before["settings"] = self._recipe["settings"] | before.get("settings", {})
+            before["versions"] = self._recipe.get("versions")  # Its pieces serve this version too.
+            before["settings"] = {"written": 0.0} | before.get("settings", {})
         require_same_run(self.folder, before, self._recipe)
         note(f"Resuming from {self.folder.name}.")
         self.watch.add(run["seconds"])

@@ -177,6 +177,8 @@ def test_a_run_that_the_first_release_left_resumes(run, llama, tmp_path, monkeyp
     # The model's config names the version of transformers that saved it.
     stored["recipe"]["model_sha256"] = Source(llama).files.digest()
     record.write_text(json.dumps(stored))
+    with pytest.raises(ValueError, match=r"written was 0\.0, and is now 2\.0"):
+        run(settings=SETTINGS | {"written": 2})
     saves = Saves(monkeypatch)
     report = run()
     assert report["resumed"] and "no checksums" in report["notes"][1]

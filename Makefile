@@ -13,7 +13,7 @@ UV_INSTALL = $(UV) pip install -q --python $(@D) $(addprefix --find-links=,$(PIP
 INSTALL = $(if $(UV),$(UV_INSTALL),$(@D)/bin/pip install -q --no-compile)
 PYTEST = pytest -q -n auto --maxprocesses 4 --dist worksteal
 # Whole runs of the commands, and the comparisons with torch.
-END_TO_END = torch_bridge $(addprefix tests/,bridge cli export llm train)
+END_TO_END = $(addprefix tests/,bridge cli export llm train)
 
 .PHONY: demo dev test test-end-to-end test-newest lint api bench bench-compilers check-compilers device-check
 

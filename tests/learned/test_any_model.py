@@ -200,6 +200,14 @@ def test_blocks_resume_from_a_store_to_the_same_bits(tmp_path, room):
     assert 100 - store.room == (12 if room == 3 else 12 - room), "finished work was done again"
 
 
+def test_a_stored_weight_is_refused_once_its_rule_leaves_it_in_float():
+    store = {}
+    learn_blocks(SOLVED, store=store)
+    rules = [("0/layers", None), ("*", FORMAT)]
+    with pytest.raises(ValueError, match=r"stored block '0'.* another format"):
+        rd.learn_blocks(BLOCKS, X, rules, key=KEY, config=SOLVED, head=HEAD, store=store)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -1,5 +1,7 @@
 """What the solver and whole-model tuning ask of a format with nested scales or a free minimum."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,7 @@ import pytest
 import roundel as rd
 from roundel.formats.elements.protocol import nearest_element
 from roundel.formats.scalings.search import expected_errors
-from roundel.learned import scaling
+from roundel.learned import distillation, scaling
 from roundel.learned.scale_search import with_best_scales
 from roundel.learned.weights import Weight
 from tests.learned.toys import normal
@@ -65,25 +67,36 @@ def test_expected_errors_are_the_means_under_noise():
 
 
 @pytest.mark.parametrize("format", ["q4_k", "q5_1"])
-def test_a_scale_and_a_minimum_are_tuned_apart(format):
+def test_a_blocks_minimum_is_tuned_with_its_scale(format):
     values, pull = normal(0, 2, 3, 256), normal(1, 2, 3, 256)
 
     @jax.jit
     def run(values):
         array = jax.vmap(lambda x: rd.encode(x, format))(values)
-        ones, elements = jnp.ones(scaling.factor_shape(array)), scaling.elements_of(array)
+        ones, codes = jnp.ones(scaling.factor_shape(array)), distillation._unpacked(array)
+        elements = array.format.element.from_codes(codes.astype(jnp.uint32))
 
-        def total(*factors):
-            soft = scaling.soft_values(array, elements, *factors)
+        def total(factor):
+            soft = scaling.soft_values(array, elements, factor)
             return (soft * pull).sum(), soft
 
-        gradients, soft = jax.grad(total, (0, 1), has_aux=True)(ones, 1.1 * ones)
-        stored = [rd.decode(scaling.rescaled(array, ones, n * ones)) for n in (1.1, 1, 2)]
-        return gradients, soft, stored
+        gradient, soft = jax.grad(total, has_aux=True)(1.1 * ones)
+        return gradient, soft, rd.decode(scaling.rescaled(array, 1.1 * ones)), rd.decode(array)
 
-    gradients, soft, (moved, before, doubled) = jax.device_get(run(values))
+    gradient, soft, moved, before = jax.device_get(run(values))
     np.testing.assert_array_equal(soft, moved)
-    # Values are linear in both factors, so differences are their derivatives.
-    for gradient, slope in zip(gradients, (moved, doubled - before), strict=True):
-        expected = (slope * pull).reshape(*gradient.shape, -1).sum(-1)
-        np.testing.assert_allclose(gradient, expected, atol=0.05)
+    # Values are in proportion to the factor, so those at 1 are the derivative.
+    expected = (before * pull).reshape(*gradient.shape, -1).sum(-1)
+    np.testing.assert_allclose(gradient, expected, atol=0.05)
+
+
+@pytest.mark.parametrize("format", ["q4_k", "q5_1"])
+def test_a_minimum_can_be_multiplied_alone(format):
+    array = rd.encode(normal(0, 3, 256), format)
+    twice = jnp.full(scaling.factor_shape(array), 2.0)
+    stored = array.format.scaling.offsets_multiplied(array.scale, twice)
+    before, after = (rd.decode(x) for x in (array, dataclasses.replace(array, scale=stored)))
+    # Each run of 32 moves down by its minimum, which code 0 stands for.
+    moves, lowest = np.reshape(after - before, (-1, 32)), np.reshape(before, (-1, 32)).min(1)
+    np.testing.assert_allclose(moves, np.broadcast_to(lowest[:, None], moves.shape), atol=0.35)
+    np.testing.assert_allclose(np.ptp(moves, axis=1), 0, atol=1e-5)

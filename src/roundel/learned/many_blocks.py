@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from roundel.arrays import noise
+from roundel.arrays.qarray import is_qarray
 from roundel.learned import solver
 from roundel.learned.block import Flat
 from roundel.learned.config import RoundingConfig
@@ -85,7 +86,7 @@ def learn_blocks(
     done = {str(name): _finished(planned, str(name), x) for name, x in (finished or {}).items()}
     for number, (name, fit) in enumerate(planned.fits.items()):
         if f"block-{number}" in stages.store:
-            _check_formats(f"stored block {name!r}", fit, stages.result(name)[0], [])
+            _check_stored(name, fit, stages.result(name)[0])
     everything = Stream.of(samples, size)
 
     def paths_of(index: np.ndarray | slice, precision: str | None = None) -> Paths:
@@ -138,13 +139,18 @@ def _finished(model: Model, name: str, params: Any) -> Flat:
     function = model.fits[name].block
     flat = function.flatten(params)
     needed = set(function.names) - set(dict(function.constants))
-    _check_formats(f"finished block {name!r}", model.fits[name], flat, sorted(needed))
+    _check_formats(f"finished block {name!r}", model.fits[name], flat, needed - flat.keys())
     return flat
 
 
-def _check_formats(what: str, fit: Fit, flat: Flat, needed: list[str]) -> None:
-    wrong = [name for name in needed if name not in flat]
-    wrong += [w.name for w in fit.weights if getattr(flat.get(w.name), "format", None) != w.format]
+def _check_stored(name: str, fit: Fit, flat: Flat) -> None:
+    quantized = {leaf for leaf, x in flat.items() if is_qarray(x)}
+    _check_formats(f"stored block {name!r}", fit, flat, quantized - fit.block.stored)
+
+
+def _check_formats(what: str, fit: Fit, flat: Flat, wrong: set[str]) -> None:
+    """Refuse the leaves that are known to be `wrong`, and any weight in another format."""
+    wrong |= {w.name for w in fit.weights if getattr(flat.get(w.name), "format", None) != w.format}
     if wrong:
         raise ValueError(
             f"In the {what}, {min(wrong)!r} is missing or has another format than is asked for. "

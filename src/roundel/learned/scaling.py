@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from roundel.arrays import fusion, packing
+from roundel.arrays import fusion
 from roundel.arrays.blocking import Blocking
 from roundel.arrays.blocks import ArrayBlocks
 from roundel.arrays.maxima import block_amax
@@ -135,35 +135,20 @@ def factor_shape(array: QArray) -> tuple[int, ...]:
     return array.scale.shape[: array.scale.ndim - len(_format_of(array).scaling.entry_shape)]
 
 
-def elements_of(array: QArray) -> Array:
-    """The float32 element that each of a stored array's codes stands for."""
+def rescaled(array: QArray, factor: Array) -> QArray:
+    """The same codes, with each block's values times `factor`, as nearly as can be stored."""
+    assert array.scales is not None
+    return dataclasses.replace(
+        array, scale=multiplied(_format_of(array), array.scales, factor).block
+    )
+
+
+def soft_values(array: QArray, elements: Array, factor: Array) -> Array:
+    """The float32 values of `elements` under `rescaled`'s scales, differentiable in both."""
     if array.shape != array.item_shape:
-        return jax.vmap(elements_of)(array)
-    element = _format_of(array).element
-    return element.from_codes(packing.unpack(array.codes, element.bits, array.shape))
-
-
-def rescaled(array: QArray, factor: Array, offset_factor: Array | None = None) -> QArray:
-    """The same codes, with each block's values times `factor`, as nearly as can be stored.
-
-    `offset_factor` further multiplies the offsets of a scaling that has them.
-    """
-    format, scales = _format_of(array), array.scales
-    assert scales is not None
-    stored = multiplied(format, scales, factor).block
-    if offset_factor is not None:
-        stored = format.scaling.offsets_multiplied(stored, offset_factor)
-    return dataclasses.replace(array, scale=stored)
-
-
-def soft_values(
-    array: QArray, elements: Array, factor: Array, offset_factor: Array | None = None
-) -> Array:
-    """The float32 values of `elements` under `rescaled`'s scales, differentiable in all three."""
-    if array.shape != array.item_shape:
-        return jax.vmap(soft_values)(array, elements, factor, offset_factor)
+        return jax.vmap(soft_values)(array, elements, factor)
     format, before = _format_of(array), array.scales
-    after = rescaled(array, *lax.stop_gradient((factor, offset_factor))).scales
+    after = rescaled(array, lax.stop_gradient(factor)).scales
     assert before is not None and after is not None
     blocking = Blocking.of(format, array.shape, array.axis)
     blocks = ArrayBlocks(blocking, None)
@@ -179,8 +164,7 @@ def soft_values(
     if not format.scaling.has_offset:
         return values
     offsets = functools.partial(format.scaling.offsets, blocks=blocks)
-    whole_factor = factor if offset_factor is None else factor * offset_factor
-    unrounded = offsets(before.block) * blocking.expand(whole_factor)
+    unrounded = offsets(before.block) * blocking.expand(factor)
     return values + straight_through(offsets(after.block), unrounded)
 
 

@@ -72,7 +72,8 @@ def _solve(random: np.random.Generator, width: int) -> float:
         error = np.float64(jax.jit(rd.decode)(stored)) - leaf
         return float((error * (hessian @ error @ fisher)).sum())
 
-    solved = solver.solve(Layer(weight, (0,)), leaf, solver.Problem(hessian, fisher, 0.1))
+    problem = solver.Problem(hessian, fisher, 0.1)
+    solved = solver.solve(Layer(weight, (0,)), leaf, problem, steps=40, precision="bfloat16")
     return cost(solved.stored) / cost(solver.nearest(weight, leaf).stored)
 
 

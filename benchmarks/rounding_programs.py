@@ -37,6 +37,7 @@ def programs(width: int = 128) -> dict[str, Program]:
     return {
         "learn_rounding": (learn, (params, samples, samples, key)),
         "solver": (solve, (leaf, closing)),
+        "solver, with ADMM": (functools.partial(solve, steps=40), (leaf, closing)),
         "solver, with no Fisher matrix": (solve, (leaf, plain)),
     }
 

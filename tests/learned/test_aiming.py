@@ -72,7 +72,8 @@ def test_the_sums_are_those_of_least_squares_toward_the_float_model(name, kind):
     so_far = params | {"v": np.round(params["v"], 1)}
     mask, by_place = random.random(exact.shape[:2]) < 0.8, np.float32([5] + [1] * 7)
     layer = next(layer for layer in fit.layers if layer.name == name)
-    batch = batch._replace(inputs=inputs, targets=(exact, None), mask=mask)
+    targets = toy.sequential(params, exact) if kind == "closing" else exact
+    batch = batch._replace(inputs=inputs, targets=targets, mask=mask)
     aim = Aim(fit.block, layer, kind, "float32", True)
     sums = aim.of_batch(params, so_far, batch, by_place, KEY)[name]
 

@@ -128,7 +128,6 @@ def test_no_pass_through_a_block_leaves_its_precision_to_the_device():
     fit, (objective, head, _) = own.model.fits["layers.0"], own.model.loaded_head()
     x = own.embedded(toy.windows(1)).x
     batch = own.embedded(toy.windows(1)).samples((), x)
-    pair = batch._replace(targets=(x, None))
     measure = jax.tree_util.Partial(probe.FisherSums("float32", 100))
 
     def passes(params, head):
@@ -136,7 +135,7 @@ def test_no_pass_through_a_block_leaves_its_precision_to_the_device():
             probe._through(objective, (), "float32", measure, head, batch, KEY),
             probe._through(fit.block, fit.layers, "float32", measure, params, batch, None),
             *(
-                Aim(fit.block, layer, kind, "float32", True).of_batch(params, params, pair, 1, KEY)
+                Aim(fit.block, layer, kind, "float32", True).of_batch(params, params, batch, 1, KEY)
                 for layer, kind in [(fit.layers[0], "inner"), (fit.layers[-1], "closing")]
             ),
             distillation._cost(objective, "float32", head, head, batch),

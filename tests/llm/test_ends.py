@@ -93,3 +93,10 @@ def test_rows_that_are_solved_in_clusters_come_back_in_their_places(monkeypatch)
     nearest = Settings.preset("nearest")
     result = quantize_model(model, None, None, [("embedding", FORMAT)], nearest, length=4)
     chex.assert_trees_all_equal(result.weights["embedding"], rd.encode(table, FORMAT, axis=1))
+
+
+def test_a_table_with_no_hessian_is_named_in_a_warning():
+    # With a head of zeros, no gradient reaches the embedding.
+    model = build(False, tables(0)["embedding"], np.zeros(SHAPE, np.float32))
+    notes = quantize_model(model, TOKENS, None, [("embedding", FORMAT)], SOLVE).notes
+    assert any("rounds 'embedding' to nearest" in note for note in notes)

@@ -147,8 +147,13 @@ class Needs:
             sum(x.experts * x.inputs**2 for x in block) + self._fisher_entries(block)
             for block in self.blocks
         )
-        layers = (x for block in self.blocks for x in block)
-        solver = max(x.experts * (4 * x.inputs**2 + 8 * x.inputs * x.outputs) for x in layers)
+        # Five copies of H and of G, while they are factored, and twelve of the weight in ADMM.
+        solver = max(
+            x.experts * (5 * x.inputs**2 + 12 * x.inputs * x.outputs)
+            + 5 * self._fisher_entries([x])
+            for block in self.blocks
+            for x in block
+        )
         block = 2 * self._largest_block() + self._activations()
         return self._hidden_states() + block + _FLOAT * (sums + solver)
 

@@ -202,7 +202,8 @@ class _Run:
             **({"budget": budget.describe()} if budget else {"layers": _format_names(layers)}),
             **self.choice.serving.describe(),
         }
-        resumed = self.workspace.begin(identity, restart, self.progress.note)
+        unstored = {"settings": self.tuning.where_unstored()}
+        resumed = self.workspace.begin(identity, restart, self.progress.note, unstored)
         self.report.update(identity, resumed=resumed)
         for note in self.choice.notes + _about_unused(source):
             self.progress.note(note)

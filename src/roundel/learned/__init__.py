@@ -2,7 +2,7 @@
 
 A reader who knows GPTQ can start at `feedback`, which is that paper's loop, and go on to:
 
-    the solver    `feedback`, `wavefront` (the same along outputs too), `scale_search`, `solver`
+    the solver    `feedback`, `wavefront` (along outputs too), `admm`, `scale_search`, `solver`
     statistics    `layers` (any weight as matrices), `taps`, `hessians` (H), `heads`, `probe` (G)
     one block     `layer_by_layer` solves it, by way of `aiming`; `descent` and `fit` tune it
     the stages    `stages` runs them all; `distillation` tunes the whole model's scales

@@ -3,9 +3,12 @@
 Error feedback never goes back on a code, and only later weights make up for it. ADMM keeps two
 copies of the weight, a free one and one on the grid, and a penalty ρ on the gap between them:
 
-    free   ← the least of  tr(Dᵀ H D G) + ρ |free - rounded + dual|²,  with D = free - weight
-    rounded ← the point of the grid that is nearest to free + dual
-    dual   ← dual + free - rounded
+    free    ← the least of tr(Dᵀ H D G) + ρ |free - on_grid + dual|², where D = free - target
+    on_grid ← free + dual, rounded to nearest
+    dual    ← dual + free - on_grid
+
+In the eigenvectors of H ⊗ G, the first line only takes the share ρ / (eigenvalue + ρ) of the way
+from the target to on_grid - dual.
 
 While ρ is small, codes keep changing. As it grows they settle, as in annealing. Every weight then
 makes up for every other, which above all makes clipping cheaper.
@@ -27,6 +30,7 @@ from roundel.learned.weights import Start, Weight
 _PER_ROUND = 4
 """The steps between two fits of the scales."""
 _FIRST_PENALTY, _LAST_PENALTY, _QUENCH = 0.55, 1.2, 1.5
+"""Chosen on SmolLM2's layers and on random spectra. Near them the result varies little."""
 
 
 class Spectrum(NamedTuple):
@@ -40,7 +44,8 @@ class Spectrum(NamedTuple):
     @classmethod
     def of(cls, matrix: Array) -> "Spectrum":
         sizes = jnp.sqrt(jnp.diagonal(matrix))
-        eigenvalues, vectors = jnp.linalg.eigh(matrix / jnp.outer(sizes, sizes))
+        # An iterative eigensolver need not end on NaN. The sizes still carry it to the cost.
+        eigenvalues, vectors = jnp.linalg.eigh(jnp.nan_to_num(matrix / jnp.outer(sizes, sizes)))
         return cls(sizes, jnp.maximum(eigenvalues, 1e-6), vectors)
 
     @classmethod
@@ -93,8 +98,8 @@ def refined(
             free = target + from_eigenbasis(pull * (penalty / (eigenvalues + penalty))) / units
             return free + dual, weight.rounded(free + dual, *grids)
 
-        first, state = number * _PER_ROUND, (layer.to_matrices(start.values), on_grid)
-        values, on_grid = lax.fori_loop(first, first + _PER_ROUND, one_step, state)
+        first, values = number * _PER_ROUND, layer.to_matrices(start.values)
+        values, on_grid = lax.fori_loop(first, first + _PER_ROUND, one_step, (values, on_grid))
         parts = (layer.from_matrices(x) for x in (values, on_grid, jnp.square(units)))
         start = weight.by_item(_with_fitted_scales, start, *parts)
         return start, rounded(start)
@@ -123,10 +128,11 @@ def _bases(
 
 def _penalty(inputs: Spectrum, outputs: Spectrum, steps: Array, step: Array) -> Array:
     """ρ grows geometrically while codes settle, and much faster in the last three steps."""
-    both = inputs.eigenvalues, outputs.eigenvalues
+    h, g = inputs.eigenvalues, outputs.eigenvalues
     # The harmonic mean is what an error costs if all other weights are free to make up for it.
-    harmonic = 1 / ((1 / both[0]).mean(-1) * (1 / both[1]).mean(-1))
-    geometric = jnp.exp(jnp.log(both[0]).mean(-1) + jnp.log(both[1]).mean(-1))
+    harmonic = 1 / ((1 / h).mean(-1) * (1 / g).mean(-1))
+    # The geometric mean is what it costs under error feedback.
+    geometric = jnp.exp(jnp.log(h).mean(-1) + jnp.log(g).mean(-1))
     first, last = _FIRST_PENALTY * harmonic, _LAST_PENALTY * jnp.sqrt(geometric)
     slow, quenched = steps - 3, jnp.maximum(step + 4 - steps, 0)
     penalty = first * (last / first) ** jnp.minimum(step / slow, 1) * _QUENCH**quenched

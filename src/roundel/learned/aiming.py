@@ -48,14 +48,14 @@ class Aim:
         """The "hessian", and the two parts of Σ x mᵀ: "misses", and "drift" times the weight.
 
         `params` are the float block's, and `so_far` has the layers that are solved already. The
-        batch's targets are a pair: the float model's inputs, and its outputs or None.
+        batch's targets are the float block's outputs if the layer is closing, and else its inputs.
         """
         block, layer, precision = self.block, self.layer, self.precision
-        inputs, targets = batch.targets
-        exact = batch._replace(inputs=inputs)
-        output, float_rows = input_rows(block.in_float, layer, params, exact, precision)
-        ends = inputs if self.kind == "residual" else output if targets is None else targets
-        wanted = floats(ends)[0].astype(jnp.float32)
+        if self.kind != "inner":
+            wanted = floats(batch.targets)[0].astype(jnp.float32)
+        if self.kind != "closing":
+            exact = batch._replace(inputs=batch.targets)
+            float_rows = input_rows(block.in_float, layer, params, exact, precision)
 
         def measure(layer: Layer, x: Array, g: Array) -> dict[str, Array]:
             is_used = jnp.full(len(g), True) if batch.mask is None else (g != 0).any(-1)
@@ -69,7 +69,6 @@ class Aim:
             sums = {"hessian": gram(weighted(x), precision)}
             if self.kind == "closing":
                 return sums | {"misses": cross(weighted(x), weighted(g), precision)}
-            assert float_rows is not None
             sums["drift"] = cross(weighted(x), weighted(float_rows - x), precision)
             if self.kind == "residual":
                 missed = (wanted - floats(batch.inputs)[0]).reshape(g.shape)

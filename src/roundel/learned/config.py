@@ -16,6 +16,8 @@ from roundel.nesting import limited_nesting
 from roundel.spelling import did_you_mean, plain_name
 
 TARGETS = ("offsets", "scales", "clipping", "ranges", "params")
+MOST_STEPS = 10**7
+"""A stage draws all of its batches before its first step."""
 _BY_NAME = ("optimizer", "schedule", "loss", "relaxation")
 
 
@@ -53,6 +55,7 @@ class RoundingConfig(Config):
         weight's shorter side.
       model_steps: the steps of the whole-model stage, which tunes all blocks together.
       model_batch_size: the samples in each of those steps. By default it is `batch_size`.
+      solver_steps: for "yaqa", the steps of ADMM that refine each layer's solution.
 
     >>> config = RoundingConfig.from_options(["preset=AutoRound", "offsets.optimizer.momentum=0.9"])
     >>> config.start, config.offsets.optimizer
@@ -80,22 +83,25 @@ class RoundingConfig(Config):
     probe_size: int = 14
     model_steps: int = 0
     model_batch_size: int | None = None
+    solver_steps: int = 40
 
     def __post_init__(self) -> None:
         super().__post_init__()
         counts = ("batch_size", "score_every", "score_batches", "device_bytes", "probe_size")
-        bounds = dict.fromkeys((*counts, "model_batch_size"), 1) | {"steps": 0, "model_steps": 0}
+        steps = ("steps", "model_steps", "solver_steps")
+        bounds = dict.fromkeys((*counts, "model_batch_size"), 1) | dict.fromkeys(steps, 0)
         for name, least in bounds.items():
             if (value := getattr(self, name)) is not None and value < least:
                 raise ValueError(f"{name} must be at least {least}, not {value}.")
-        for name in "steps", "model_steps":  # All batches are drawn before the first step.
-            if getattr(self, name) > 10**7:
-                raise ValueError(f"{name} must be at most 10,000,000, not {getattr(self, name)}.")
+        for name in steps:
+            if (value := getattr(self, name)) > MOST_STEPS:
+                raise ValueError(f"{name} must be at most {MOST_STEPS:,}, not {value}.")
         if self.damping <= 0:
             raise ValueError(f"damping must be positive, not {self.damping}.")
         needs = {
             "damping": (self.start != "yaqa", 'is not read by start="yaqa", which has its own'),
             "probe_size": (self.start == "yaqa", 'needs start="yaqa"'),
+            "solver_steps": (self.start == "yaqa", 'needs start="yaqa"'),
             "model_batch_size": (self.model_steps > 0, "needs model_steps"),
         }
         for name, (is_read, reason) in needs.items():

@@ -112,8 +112,12 @@ def report_fallbacks(
     }
     for reason, names in reasons.items():
         if names:
-            listed = ", ".join(repr(prefix + name) for name in names)
-            tell(f"The solver rounds {listed} to nearest, with only a search for scales: {reason}.")
+            tell(fallback_warning([prefix + name for name in names], reason))
+
+
+def fallback_warning(names: list[str], reason: str) -> str:
+    listed = ", ".join(map(repr, names))
+    return f"The solver rounds {listed} to nearest, with only a search for scales: {reason}."
 
 
 def stored(solutions: dict[str, Solution]) -> dict[str, Any]:

@@ -23,13 +23,16 @@ from roundel.learned.taps import Sums, add_to
 def solve_in_turn(
     fit: Fit,
     params: Flat,
-    batches: Callable[[], Iterable[Samples]],
+    batches: Callable[[bool], Iterable[Samples]],
     found: Sensitivity,
     key: Array,
     is_relative: bool,
     largest: float | None,
 ) -> dict[str, Solution]:
-    """Each weight's solution. `batches` gives all samples, with targets as `Aim` takes them.
+    """Each weight's solution.
+
+    `batches(is_closing)` gives all samples, with targets as `Aim` takes them: the float model's
+    outputs for a closing layer, and its inputs for any other.
 
     A layer that cannot be aimed, as in a loop or among experts, keeps to its own float weight and
     to the float model's Hessian. Those are solved first, and the closing layers last.
@@ -50,18 +53,25 @@ def solve_in_turn(
             aim = sums.get("misses"), sums.get("drift")
             problem = Problem(hessian_of(layer, sums), fisher, damping, *aim)
         problem = jax.device_get(problem)  # It may be spread over devices.
-        solved[layer.name] = solver.solve(layer, params[layer.name], problem, largest=largest)
+        solved[layer.name] = solver.solve(
+            layer,
+            params[layer.name],
+            problem,
+            largest=largest,
+            steps=fit.config.solver_steps,
+            precision=fit.precision,
+        )
 
-    def summed(of_batch: Callable[[Samples], Sums]) -> Sums:
+    def summed(of_batch: Callable[[Samples], Sums], is_closing: bool = False) -> Sums:
         sums: Sums = {}
-        for batch in batches():
+        for batch in batches(is_closing):
             add_to(sums, of_batch(batch))
         return sums
 
     def solve_aimed(group: list[Layer], aim: Aim) -> None:
         so_far, first = decode(jax.device_put(params | stored(solved))), aim.layer.name
-        weights = token_weights(group)
-        sums = summed(lambda batch: aim.of_batch(params, so_far, batch, weights, key))
+        weights, is_closing = token_weights(group), aim.kind == "closing"
+        sums = summed(lambda batch: aim.of_batch(params, so_far, batch, weights, key), is_closing)
         for layer in group:
             solve(layer, sums[first])
 
@@ -79,7 +89,8 @@ def solve_in_turn(
             solve(layer, None)
 
     inline = [layer for group in aimed for layer in group]
-    residual = inline and residual_layer(fit.block.in_float, inline, params, next(iter(batches())))
+    example = next(iter(batches(False)))
+    residual = inline and residual_layer(fit.block.in_float, inline, params, example)
     for group in aimed:
         is_residual = [layer.name for layer in group] == [residual]
         kind: Kind = "residual" if is_residual else "inner"
@@ -91,4 +102,4 @@ def solve_in_turn(
 
 
 def _in_float(batch: Samples) -> Samples:
-    return batch._replace(inputs=batch.targets[0], targets=None)
+    return batch._replace(inputs=batch.targets, targets=None)

@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend import core
 from jaxtyping import Array
 
-from roundel.learned.weights import Weight
+from roundel.learned.weights import Start, Weight
 from roundel.rewrite.origins import View
 from roundel.rewrite.plan import is_quantized_already
 from roundel.rewrite.sites import Site, is_plain_product
@@ -83,6 +83,15 @@ class Layer:
         x = x if self.groups == 1 else x.swapaxes(-3, -2)
         x = x.reshape([self.weight.shape[axis] for axis in self.order])
         return x.transpose(np.argsort(self.order))
+
+    def grids(self, start: Start) -> tuple[Array, Array]:
+        """Each value's scale and zero point, as matrices."""
+
+        def of_item(weight: Weight, start: Start) -> list[Array]:
+            return [jnp.broadcast_to(x, weight.shape) for x in weight.soft_scales(start)]
+
+        _, zero, scale = self.weight.by_item(of_item, start)
+        return self.to_matrices(scale), self.to_matrices(zero)
 
     def each(self, function: Callable[..., Result], *arguments: object) -> Result:
         """`function` for each matrix, with that matrix's part of every argument."""

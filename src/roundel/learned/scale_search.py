@@ -35,16 +35,11 @@ def with_best_scales(
 
 def _with_best_ranges(weight: Weight, start: Start, errors: Callable[[Start], Array]) -> Start:
     """Shrink or stretch each block's range to the least sum of its elements' `errors`."""
-    ranges, blocking = start.ranges, weight.blocking
-    if ranges is None:
-        return start
+    ranges = start.ranges
+    assert ranges is not None
 
     def error(factor: Array) -> Array:
-        candidate = start._replace(ranges=ranges.times(factor, factor))
-        # A product with ones: on a CPU, a sum over each block takes several times as long.
-        ones = jnp.ones(blocking.sizes, jnp.float32)
-        axes = blocking.inner_axes, tuple(range(ones.ndim))
-        return jnp.tensordot(blocking.split(errors(candidate)), ones, axes, precision="highest")
+        return weight.block_sums(errors(start._replace(ranges=ranges.times(factor, factor))))
 
     # The format's own scale comes first, and so wins a tie.
     factors = jnp.array([1.0, *weight.format.scaling.candidates()], jnp.float32)

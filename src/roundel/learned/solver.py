@@ -1,8 +1,8 @@
-"""One layer's scales and codes, in closed form.
+"""One layer's scales and codes, from its statistics alone.
 
 With H the Hessian of the inputs and G the Fisher matrix of the outputs, an error D in the weight
 costs about ½ tr(Dᵀ H D G). GPTQ passes each rounding error on to later inputs, along H. Given G, it
-also goes on to later outputs, as in YAQA (Tseng, Sun and De Sa, 2025).
+also goes on to later outputs, as in YAQA (Tseng, Sun and De Sa, 2025). ADMM then lowers that cost.
 """
 
 import dataclasses
@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from roundel.arrays.qarray import QArray
+from roundel.arrays.qarray import QArray, decode
+from roundel.learned.admm import Spectrum, refined
 from roundel.learned.feedback import Feedback, compensate
 from roundel.learned.layers import Layer
 from roundel.learned.scale_search import with_best_scales
@@ -54,6 +55,8 @@ def solve(
     *,
     damping: float = 0.0,
     largest: float | None = None,
+    steps: int = 0,
+    precision: str = "float32",
 ) -> Solution:
     """Quantize a weight.
 
@@ -64,11 +67,17 @@ def solve(
       method: as `RoundingConfig.start`.
       damping: what "gptq" adds to the Hessian's diagonal, as a share of its mean.
       largest: the magnitude that sets a tensor scale, if that is not the weight's own largest.
+      steps: those of ADMM, which follow "yaqa".
+      precision: of the operands of ADMM's matmuls.
     """
     # With only its layout, a layer shares its compilation with all of its shape.
     weight = dataclasses.replace(layer.weight, name="")
     bare = Layer(weight, layer.inputs, layer.outputs, layer.depths, layer.experts, layer.groups)
-    return _solve(bare, method, leaf, problem, damping, largest)
+    solution, target = _solve(bare, method, leaf, problem, damping, largest)
+    if not steps or method != "yaqa" or problem.hessian is None:
+        return solution
+    spectra = _spectra(bare, target, solution.stored, problem._replace(misses=None, drift=None))
+    return _refined(bare, precision, target, solution, spectra, steps)
 
 
 def nearest(weight: Weight, leaf: Array, largest: float | None = None) -> Solution:
@@ -82,15 +91,15 @@ def input_feedback(hessian: Array) -> Feedback:
 
 def output_feedback(values: Array, fisher: Array, damping: ArrayLike) -> tuple[Feedback, Array]:
     """Likewise to later outputs, in units of each one's weights. Gives those units too."""
-    # An output's rounding errors are in proportion to its weights.
-    sizes = jnp.sqrt(jnp.maximum(jnp.square(values).mean(0), 1e-20))
+    sizes = _output_sizes(values)
     return _damped(fisher * jnp.outer(sizes, sizes), damping), sizes
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _solve(
     layer: Layer, method: str, leaf: Array, problem: Problem, damping: Array, largest: Array | None
-) -> Solution:
+) -> tuple[Solution, Array]:
+    """The solution in closed form, and the float weight that it aims at."""
     weight, hessian, failed = layer.weight, problem.hessian, jnp.bool_(False)
 
     def plain_start(weight: Weight, values: Array) -> Start:
@@ -107,8 +116,48 @@ def _solve(
             start, failed = _with_feedback(layer, method, start, problem, damping)
         elif method != "nearest":
             start = _with_scales(layer, start, 1.0 if hessian is None else hessian)
-    stored = weight.by_item(lambda weight, start: weight.encode(start, jnp.round), start)
-    return Solution(start, stored, failed)
+    return Solution(start, _encoded(weight, start), failed), leaf.astype(jnp.float32)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _spectra(
+    layer: Layer, target: Array, stored: QArray, problem: Problem
+) -> tuple[Spectrum, Spectrum]:
+    """Of H and G, damped as for error feedback."""
+
+    def of_matrix(values: Array, errors: Array, problem: Problem) -> tuple[Spectrum, Spectrum]:
+        assert problem.hessian is not None
+        inputs = Spectrum.of(_with_damping(problem.hessian, _DAMPING))
+        if problem.fisher is None:
+            return inputs, Spectrum.identity(values.shape[1:])
+        damping = 0.0 if problem.fisher_damping is None else problem.fisher_damping
+        # A pruned output's errors can exceed its weights. Its damping would then drown all others.
+        sizes = jnp.maximum(_output_sizes(values), _output_sizes(errors))
+        outputs = Spectrum.of(_with_damping(problem.fisher * jnp.outer(sizes, sizes), damping))
+        return inputs, outputs._replace(sizes=outputs.sizes / sizes)
+
+    with jax.default_matmul_precision("highest"):
+        matrices = (layer.to_matrices(x) for x in (target, decode(stored) - target))
+        return layer.each(of_matrix, *matrices, problem)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _refined(
+    layer: Layer,
+    precision: str,
+    target: Array,
+    solution: Solution,
+    spectra: tuple[Spectrum, Spectrum],
+    steps: Array,
+) -> Solution:
+    # A solution that failed is to stay as the warning describes it.
+    steps = jnp.where(solution.failed, 0, steps)
+    start = refined(layer, target, solution.start, spectra, steps, precision)
+    return solution._replace(start=start, stored=_encoded(layer.weight, start))
+
+
+def _encoded(weight: Weight, start: Start) -> QArray:
+    return weight.by_item(lambda weight, start: weight.encode(start, jnp.round), start)
 
 
 def _repaired(layer: Layer, leaf: Array, problem: Problem) -> Array:
@@ -140,11 +189,7 @@ def _with_feedback(
         feedback = layer.each(input_feedback, hessian)
         start = _with_scales(layer, start, *layer.each(costs_and_luck, feedback))
 
-    def soft_scales(weight: Weight, start: Start) -> list[Array]:
-        return [jnp.broadcast_to(x, weight.shape) for x in weight.soft_scales(start)]
-
-    _, zero, scale = weight.by_item(soft_scales, start)
-    matrices = [layer.to_matrices(x) for x in (start.values, scale, zero)]
+    matrices = layer.to_matrices(start.values), *layer.grids(start)
     shifted = layer.each(functools.partial(_shifted, weight), feedback, problem, *matrices)
     shifted = layer.from_matrices(shifted)
     is_finite = jnp.isfinite(shifted).all()
@@ -189,6 +234,16 @@ def _damped_as_in_gptq(hessian: Array, share: Array) -> Feedback:
 def _damped(hessian: Array, share: ArrayLike) -> Feedback:
     hessian = hessian / _typical(hessian)
     return Feedback.of(hessian, _damping(hessian, share))
+
+
+def _with_damping(hessian: Array, share: ArrayLike) -> Array:
+    hessian = hessian / _typical(hessian)
+    return hessian + jnp.diag(_damping(hessian, share))
+
+
+def _output_sizes(values: Array) -> Array:
+    """An output's rounding errors are in proportion to its weights."""
+    return jnp.sqrt(jnp.maximum(jnp.square(values).mean(0), 1e-20))
 
 
 def _typical(hessian: Array) -> Array:

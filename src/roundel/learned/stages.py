@@ -146,18 +146,24 @@ class Stages:
         """The block's inputs and targets, and its solution."""
         model, fit = self.model, self.model.fits[name]
         if isinstance(paths, Chain):
-            stream, float_inputs, targets = paths.quantized, paths.exact.x, None
+            stream, float_inputs = paths.quantized, paths.exact.x
             sums = self.store[f"sensitivity-{self._number(name)}"]
         else:  # No gradient is known from later blocks, so the block's own loss stands in.
             stream, targets = paths.enter(name)
             float_inputs, alone = stream.x, dataclasses.replace(model, fits={name: fit})
             probed = stream.take(probed_samples(alone, stream.size))
             _, sums = next(probe(alone, probed, key, {}, lambda share: None))
-        batches = functools.partial(stream.batches, side_inputs, (float_inputs, targets))
+
+        def outputs() -> PyTree:
+            # A chain's outputs overwrite its inputs, so they are made as late as can be.
+            return paths.enter(name)[1] if isinstance(paths, Chain) else targets
+
+        def batches(is_closing: bool) -> Iterator[Samples]:
+            return stream.batches(side_inputs, outputs() if is_closing else float_inputs)
+
         found, largest = Sensitivity.of(sums), self.largest(name, params)
         solved = solve_in_turn(fit, params, batches, found, key, model.has_head, largest)
-        if targets is None:
-            stream, targets = paths.enter(name)
+        targets = outputs()
         if not all(np.isfinite(np.asarray(y).sum(dtype=np.float64)) for y in floats(targets)):
             raise ValueError(
                 f"The float model's {name} gives NaN or infinity. Check its weights."

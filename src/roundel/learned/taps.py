@@ -81,8 +81,8 @@ def tapped(
 
 def input_rows(
     block: BlockFunction, layer: Layer, params: Flat, batch: Samples, precision: str
-) -> tuple[PyTree, Array | None]:
-    """The block's output, and the rows that the layer reads, if it is inline."""
+) -> Array:
+    """The rows that an inline layer reads."""
     seen: list[Array] = []
 
     def watched(site: Site, product: SiteProduct, lhs: Array, rhs: Array, key: Array) -> Array:
@@ -92,11 +92,10 @@ def input_rows(
         return y
 
     def tap(site: Site, product: SiteProduct) -> Product | None:
-        is_watched = layer.is_inline and layer.name in site.names
-        return functools.partial(watched, site, product) if is_watched else None
+        return functools.partial(watched, site, product) if layer.name in site.names else None
 
-    output = block(decode(params), batch, None, precision, tap)
-    return output, next(iter(seen), None)
+    block(decode(params), batch, None, precision, tap)
+    return seen[0]
 
 
 def cross(left: Array, right: Array, precision: str) -> Array:
@@ -104,6 +103,11 @@ def cross(left: Array, right: Array, precision: str) -> Array:
     # On a CPU, a transpose that is fused with the arithmetic before it is slow.
     left, right = (cpu.barrier(x.astype(precision)) for x in (left, right))
     return _MATMUL.compute(FORWARD, left.T, right)
+
+
+def product(left: Array, right: Array, precision: str) -> Array:
+    """left right, summed in float32."""
+    return _MATMUL.compute(FORWARD, *(cpu.barrier(x.astype(precision)) for x in (left, right)))
 
 
 def gram(x: Array, precision: str) -> Array:

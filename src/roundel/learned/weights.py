@@ -80,6 +80,13 @@ class Weight:
     def has_offset(self) -> bool:
         return self.has_scales and bool(self.format.scaling.has_offset)
 
+    def block_sums(self, x: Array) -> Array:
+        """The sum of `x` over each block that shares a scale."""
+        # A product with ones: on a CPU, a sum over each block takes several times as long.
+        blocking, ones = self.blocking, jnp.ones(self.blocking.sizes, jnp.float32)
+        axes = blocking.inner_axes, tuple(range(ones.ndim))
+        return jnp.tensordot(blocking.split(x), ones, axes, precision="highest")
+
     def plain_start(self, leaf: Array) -> Start:
         """The start at which nothing differs from `encode`."""
         # Without the barrier, XLA takes minutes to fold the block maxima of a large constant.

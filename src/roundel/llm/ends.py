@@ -8,7 +8,7 @@ occur in like places, so each cluster of them shares a Hessian, and is solved as
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +20,7 @@ from jaxtyping import Array, PyTree
 from roundel.arrays.qarray import PARTS, QArray
 from roundel.learned import solver
 from roundel.learned.config import RoundingConfig
+from roundel.learned.descent import fallback_warning
 from roundel.learned.layers import Layer
 from roundel.learned.paths import Model
 from roundel.learned.planning import Survey, plan
@@ -86,14 +87,21 @@ class Tables(NamedTuple):
         return np.asarray(self.model.loaded_head()[1][self.ends.head_leaf])
 
     def nearest(self) -> dict[str, QArray]:
-        tables = {name: self.values(name) for name in self.weights}
-        return {
-            name: _by_cluster(self.weights[name], x, _clusters(self.weights[name], x), None)
-            for name, x in tables.items()
-        }
+        def rounded(weight: Weight, table: np.ndarray) -> QArray:
+            clusters, largest = _clusters(weight, table), float(np.abs(table).max())
+            part = _part(weight, clusters.shape[1])
+            solutions = (solver.nearest(part, table[rows], largest) for rows in clusters)
+            return _joined(weight, clusters, [jax.device_get(x.stored) for x in solutions])
+
+        return {name: rounded(x, self.values(name)) for name, x in self.weights.items()}
 
     def solved(
-        self, tokens: np.ndarray, stream: Stream, key: Array, store: Store
+        self,
+        tokens: np.ndarray,
+        stream: Stream,
+        key: Array,
+        store: Store,
+        warn: Callable[[str], None],
     ) -> dict[str, QArray]:
         """Each table, from a backward pass on `tokens`, whose embeddings are in `stream`."""
         ends, of_head = self.ends, self.ends.embedding if self.ends.tied else self.ends.head
@@ -102,22 +110,48 @@ class Tables(NamedTuple):
             tables[ends.head] = self._centred(tables[ends.head], stream)
         clusters = {name: _clusters(self.weights[name], x) for name, x in tables.items()}
         members = {name: _members(own, len(tables[name])) for name, own in clusters.items()}
-        hessians = dict.fromkeys(tables, np.float32(0))
+        hessians = dict.fromkeys(tables, np.zeros((), np.float32))
 
         fits = {name: dataclasses.replace(x, layers=()) for name, x in self.model.fits.items()}
         measure = Partial(_ClusterSums(self.model.precision), members.get(of_head))
         passes = backward(dataclasses.replace(self.model, fits=fits), stream, key, measure, store)
-        if sums := next(passes).sums:
-            hessians[of_head] += np.asarray(sums[ends.head_leaf]["hessians"])
+        if at_head := next(passes).sums:
+            hessians[of_head] = np.asarray(at_head[ends.head_leaf]["hessians"])
         if ends.embedding in tables:
             for step in passes:
                 first = step
             for rows, g in self.row_gradients(tables[ends.embedding], tokens, first):
                 own = members[ends.embedding][rows].T.astype(bool)
-                hessians[ends.embedding] += np.stack([g[each].T @ g[each] for each in own])
+                sums = np.stack([g[each].T @ g[each] for each in own])
+                hessians[ends.embedding] = hessians[ends.embedding] + sums
         return {
-            n: _by_cluster(self.weights[n], x, clusters[n], hessians[n]) for n, x in tables.items()
+            n: self._by_cluster(n, x, clusters[n], hessians[n], warn) for n, x in tables.items()
         }
+
+    def _by_cluster(
+        self,
+        name: str,
+        table: np.ndarray,
+        clusters: np.ndarray,
+        hessians: np.ndarray,
+        warn: Callable[[str], None],
+    ) -> QArray:
+        weight, config, parts, failed = self.weights[name], self.model.config, [], False
+        solve = functools.partial(
+            solver.solve,
+            Layer(_part(weight, clusters.shape[1]), (1,)),
+            largest=float(np.abs(table).max()),
+            steps=config.solver_steps,
+            precision=self.model.precision,
+        )
+        own, pooled = _unit_trace(hessians), _unit_trace(hessians.sum(0, keepdims=True))
+        for rows, hessian in zip(clusters, own + _POOLED * (pooled - own), strict=True):
+            solution = solve(table[rows], solver.Problem(hessian))
+            parts.append(jax.device_get(solution.stored))
+            failed |= bool(solution.failed)
+        if failed:
+            warn(fallback_warning([name], "its Hessian is zero, or not finite"))
+        return _joined(weight, clusters, parts)
 
     def row_gradients(
         self, table: np.ndarray, tokens: np.ndarray, first: Probed
@@ -200,18 +234,12 @@ def _part(weight: Weight, rows: int) -> Weight:
     return dataclasses.replace(weight, shape=(rows, weight.shape[1]))
 
 
-def _by_cluster(weight: Weight, table: np.ndarray, clusters: np.ndarray, hessians: Any) -> QArray:
-    """The table, solved a cluster at a time; or rounded to nearest, if there are no Hessians."""
-    layer, largest = Layer(_part(weight, clusters.shape[1]), (1,)), float(np.abs(table).max())
-    method, problems = "nearest", [solver.Problem()] * len(clusters)
-    if hessians is not None:
-        own, pooled = (x / (np.einsum("kii->k", x)[:, None, None] + 1e-30)
-                       for x in (hessians, hessians.sum(0, keepdims=True)))  # fmt: skip
-        method, problems = "yaqa", [solver.Problem(x) for x in own + _POOLED * (pooled - own)]
-    parts = [
-        jax.device_get(solver.solve(layer, table[rows], problem, method, largest=largest).stored)
-        for rows, problem in zip(clusters, problems, strict=True)
-    ]
+def _unit_trace(hessians: np.ndarray) -> np.ndarray:
+    return hessians / (np.einsum("kii->k", hessians)[:, None, None] + 1e-30)
+
+
+def _joined(weight: Weight, clusters: np.ndarray, parts: list[QArray]) -> QArray:
+    """The table, from each cluster's rows."""
     if len(parts) == 1:
         return parts[0]
     _, places = np.unique(clusters, return_index=True)

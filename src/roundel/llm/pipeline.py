@@ -189,7 +189,8 @@ class _Job:
         if planned.tables and for_ends:
             clock.advance("Embedding and head", 0)
             some = windows[probed_samples(planned.model, len(windows))]
-            store["ends"] = planned.tables.solved(some, planned.embedded(some), stages.key, store)
+            stream = planned.embedded(some)
+            store["ends"] = planned.tables.solved(some, stream, stages.key, store, stages.warn)
             clock.advance("Embedding and head", for_ends)
         ends = jax.device_get(dict(store["ends"])) if planned.tables else {}
         if for_probe:

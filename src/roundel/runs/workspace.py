@@ -113,13 +113,22 @@ class Workspace:
             return self._read_run()["recipe"].get(key) if self.can_resume else None
         return None
 
-    def begin(self, recipe: dict[str, Any], restart: bool, note: Callable[[str], None]) -> bool:
-        """Go on with the run that `recipe` describes. Returns whether any of its work is kept."""
+    def begin(
+        self,
+        recipe: dict[str, Any],
+        restart: bool,
+        note: Callable[[str], None],
+        unstored: dict[str, dict[str, Any]] | None = None,
+    ) -> bool:
+        """Go on with the run that `recipe` describes. Returns whether any of its work is kept.
+
+        `unstored` fills the gaps that an earlier release left in the recipe's tables.
+        """
         self._recipe = json.loads(json.dumps(recipe))
         if restart or not self.can_resume:
             self._clear()
         else:
-            self._resume(note)
+            self._resume(note, unstored or {})
         self._record()
         return bool(self._checksums)
 
@@ -147,12 +156,12 @@ class Workspace:
                 old.rename(self.out)
             self._clear_output()
 
-    def _resume(self, note: Callable[[str], None]) -> None:
+    def _resume(self, note: Callable[[str], None], unstored: dict[str, dict[str, Any]]) -> None:
         run = self._read_run()
         before = run["recipe"]
         if run["version"] == 1:
             before["versions"] = self._recipe.get("versions")  # Its pieces serve this version too.
-            before["settings"] = {"written": 0.0} | before.get("settings", {})
+        before |= {key: table | before.get(key, {}) for key, table in unstored.items()}
         require_same_run(self.folder, before, self._recipe)
         note(f"Resuming from {self.folder.name}.")
         self.watch.add(run["seconds"])

@@ -120,8 +120,9 @@ def test_each_matrix_meets_its_own_inputs_and_output_gradients(apply, params, st
 
 
 def test_nested_params_under_scan_and_checkpoint_are_rounded_as_flat_ones():
-    together, history = learn(scanned, NESTED, SOLVED)
-    apart, _ = learn(jax.checkpoint(flat), FLAT, SOLVED)  # So that its layers are not aimed either.
+    config = replace(SOLVED, solver_steps=0)  # ADMM amplifies a sum's last bit into other codes.
+    together, history = learn(scanned, NESTED, config)
+    apart, _ = learn(jax.checkpoint(flat), FLAT, config)  # So that its layers are not aimed either.
     expected = list(rd.decode(apart).values())
     np.testing.assert_allclose(rd.decode(together)["layers"][0]["w"], expected, rtol=1e-6)
     assert history.final_score < history.nearest_score / 3

@@ -170,8 +170,7 @@ def _repaired(layer: Layer, leaf: Array, problem: Problem) -> Array:
     if problem.drift is not None:
         misses += problem.drift @ layer.to_matrices(leaf)
     unit = _typical(problem.hessian)
-    hessian = problem.hessian / unit
-    factor = jnp.linalg.cholesky(hessian + jnp.diag(_damping(hessian, _RIDGE)))
+    factor = jnp.linalg.cholesky(_with_damping(problem.hessian, _RIDGE))
     change = jax.scipy.linalg.cho_solve((factor, True), misses / unit)
     return leaf + layer.from_matrices(jnp.where(jnp.isfinite(change).all(), change, 0))
 

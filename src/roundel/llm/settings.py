@@ -83,9 +83,8 @@ class Settings(Config):
                 raise ValueError(f"{name} must be at least {bound}, not {getattr(self, name)}.")
         # Each of these sizes an array before the first step.
         most = {"batch_size": 4096, "model_batch_size": 4096, "scrambled": 64, "written": 64}
-        for name, bound in (
-            most | dict.fromkeys(("model_steps", "solver_steps"), MOST_STEPS)
-        ).items():
+        most |= dict.fromkeys(("model_steps", "solver_steps"), MOST_STEPS)
+        for name, bound in most.items():
             if getattr(self, name) > bound:
                 raise ValueError(f"{name} must be at most {bound}, not {getattr(self, name)}.")
         if self.memory_gib is not None and self.memory_gib <= 0:
